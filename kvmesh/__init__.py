@@ -1,0 +1,1 @@
+"""An LLM server with separate prefill and decode pools that pass paged KV blocks."""

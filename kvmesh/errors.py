@@ -1,0 +1,47 @@
+"""The errors that users see. Each message is one line that names the cause and the cure."""
+
+
+class StartupError(Exception):
+    """The service cannot start as configured."""
+
+
+class RequestError(Exception):
+    """A request failed. Each subclass has one gRPC code and one HTTP status."""
+
+    grpc_code = "INTERNAL"
+    http_status = 500
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidRequest(RequestError):
+    grpc_code = "INVALID_ARGUMENT"
+    http_status = 400
+
+
+class UnknownModel(RequestError):
+    grpc_code = "NOT_FOUND"
+    http_status = 404
+
+
+class TooLarge(RequestError):
+    grpc_code = "RESOURCE_EXHAUSTED"
+    http_status = 413
+
+
+class Overloaded(RequestError):
+    grpc_code = "RESOURCE_EXHAUSTED"
+    http_status = 429
+
+
+class Unavailable(RequestError):
+    grpc_code = "UNAVAILABLE"
+    http_status = 503
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

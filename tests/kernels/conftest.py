@@ -1,0 +1,43 @@
+"""The back ends under test. Each test of an op takes `ops` and `judge`, and runs on all of them."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+from kvmesh.kernels import load_ops
+from kvmesh.kernels.ops import Ops
+from kvmesh.kernels.reference import ReferenceOps
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+_TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is absent")
+_GPU_MARKS = [_TRITON, pytest.mark.gpu] if torch.cuda.is_available() else [_TRITON]
+# The interpreter's bfloat16 dot returns garbage, so that type needs a real device.
+_GPU_TYPES = ["float32", "float16"] + ["bfloat16"] * torch.cuda.is_available()
+_BACK_ENDS = [
+    *(f"cpu-{name}" for name in ("float32", "bfloat16", "float16")),
+    *(pytest.param(f"gpu-{name}", marks=_GPU_MARKS) for name in _GPU_TYPES),
+]
+
+
+@pytest.fixture(scope="session", params=_BACK_ENDS)
+def ops(request: pytest.FixtureRequest) -> Ops:
+    backend, dtype = request.param.split("-")
+    device = "cuda" if backend == "gpu" and torch.cuda.is_available() else "cpu"
+    return load_ops(backend, torch.device(device), getattr(torch, dtype), threads=2)
+
+
+@pytest.fixture
+def judge(ops: Ops) -> ReferenceOps:
+    """The reference on the CPU, with the same types for the cache and the activations."""
+    reference = ReferenceOps(torch.device("cpu"), ops.dtype)
+    reference.activation_dtype = ops.activation_dtype
+    return reference
+
+
+@pytest.fixture(autouse=True)
+def _seeded() -> None:
+    torch.manual_seed(0)

@@ -1,0 +1,116 @@
+"""Inputs for the ops, built on the CPU for the judge and copied to the back end under test."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from kvmesh.kernels.ops import Batch, Ops, Sampling
+
+Record = TypeVar("Record", Batch, Sampling)
+
+_TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+
+
+def assert_close(actual: Tensor, expected: Tensor) -> None:
+    """Equal to within a couple of roundings, for values of about 1."""
+    tolerance = _TOLERANCE[expected.dtype]
+    torch.testing.assert_close(actual.cpu(), expected, rtol=tolerance, atol=tolerance)
+
+
+def ints(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def activations(ops: Ops, rows: int, width: int) -> Tensor:
+    return torch.randn(rows, width).to(ops.activation_dtype)
+
+
+def placed(ops: Ops, x: Tensor, gap: int = 0) -> Tensor:
+    """A copy on the back end's device, with `gap` NaNs between one row and the next."""
+    room = torch.full((x.shape[0], x.shape[1] + gap), torch.nan, dtype=x.dtype, device=ops.device)
+    return room[:, : x.shape[1]].copy_(x)
+
+
+def moved(ops: Ops, record: Record) -> Record:
+    tensors = {k: v.to(ops.device) for k, v in vars(record).items() if isinstance(v, Tensor)}
+    return dataclasses.replace(record, **tensors)
+
+
+def poisoned_cache(ops: Ops, *shape: int) -> Tensor:
+    return ops.cache(*shape).fill_(torch.nan)
+
+
+def read(ops: Ops, cache: Tensor, slots: Tensor) -> Tensor:
+    layers, _, _, heads, _, size = cache.shape
+    out = torch.zeros(layers, 2, len(slots), heads, size, dtype=ops.dtype, device=ops.device)
+    ops.gather(cache, slots.to(ops.device), out)
+    return out.cpu()
+
+
+def write(ops: Ops, cache: Tensor, slots: Tensor, values: Tensor) -> None:
+    ops.scatter(cache, slots.to(ops.device), values.to(ops.device, ops.dtype).contiguous())
+
+
+@dataclasses.dataclass(frozen=True)
+class Paged:
+    batch: Batch
+    blocks: int  # the size of cache that it needs
+    held: Tensor  # the slot of every token of every sequence, old or new
+
+
+def paged(
+    decodes: Sequence[int],
+    chunks: Sequence[tuple[int, int]],
+    block_size: int,
+    padding: int = 0,
+    first_block: int = 1,
+) -> Paged:
+    """A batch on shuffled pages: decodes by length, then padding, then (history, rows) chunks."""
+    spans = [(length - 1, 1) for length in decodes] + [(0, 1)] * padding + list(chunks)
+    counts = [-(-(old + new) // block_size) for old, new in spans]
+    free = (torch.randperm(sum(counts) + 2) + first_block).tolist()
+    tables, positions, slots, held = [], [], [], set()
+    for index, ((old, new), count) in enumerate(zip(spans, counts, strict=True)):
+        is_padding = 0 <= index - len(decodes) < padding
+        table = [0] if is_padding else [free.pop() for _ in range(count)]
+        own = [table[p // block_size] * block_size + p % block_size for p in range(old + new)]
+        tables += table
+        positions += range(old, old + new)
+        slots += own[old:]
+        held.update(own)
+    batch = Batch(
+        tokens=ints([0] * len(slots)),
+        positions=ints(positions),
+        slots=ints(slots),
+        starts=ints([0, *accumulate(new for _, new in spans)]),
+        lengths=ints([old + new for old, new in spans]),
+        table_starts=ints([0, *accumulate(counts[:-1])]),
+        tables=ints([*tables, 2**30]),  # what lies past the last table must not be followed
+        decodes=len(decodes) + padding,
+        longest_chunk=max((new for _, new in chunks), default=0),
+    )
+    return Paged(batch, first_block + sum(counts) + 2, ints(sorted(held)))
+
+
+def angle_table(positions: int, size: int) -> Tensor:
+    turns = torch.outer(torch.arange(positions), 1e4 ** -(torch.arange(0, size, 2) / size))
+    return torch.cat([turns.cos(), turns.sin()], dim=1)
+
+
+def sampling(rows: Sequence[dict[str, float]]) -> Sampling:
+    """One row for each set of options, with a random key."""
+
+    def column(name: str, default: float, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor([row.get(name, default) for row in rows], dtype=dtype)
+
+    return Sampling(
+        temperature=column("temperature", 1),
+        top_k=column("top_k", 0, torch.int32),
+        top_p=column("top_p", 1),
+        min_p=column("min_p", 0),
+        keys=torch.randint(-(2**31), 2**31, (len(rows), 2), dtype=torch.int32),
+    )

@@ -1,0 +1,117 @@
+"""Paged attention, on shuffled pages of a cache whose other slots hold NaN."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from tests.kernels.inputs import (
+    activations,
+    angle_table,
+    assert_close,
+    moved,
+    paged,
+    placed,
+    poisoned_cache,
+    read,
+    write,
+)
+
+slow = pytest.mark.slow
+
+
+def check(ops, judge, case, kv_heads, group, size, block_size, gap=0):
+    q = activations(ops, len(case.batch.slots), kv_heads * group * size)
+    values = torch.randn(1, 2, len(case.held), kv_heads, size)
+    shape = (1, case.blocks, kv_heads, block_size, size)
+    cache, expected_cache = poisoned_cache(ops, *shape), poisoned_cache(judge, *shape)
+    write(ops, cache, case.held, values)
+    write(judge, expected_cache, case.held, values)
+    scale = size**-0.5
+    actual = ops.attend(placed(ops, q, gap), cache[0], moved(ops, case.batch), scale)
+    assert_close(actual, judge.attend(q, expected_cache[0], case.batch, scale))
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "size", "block_size", "gap"),
+    [
+        (2, 3, 64, 16, 0),
+        (1, 1, 6, 1, 3),
+        pytest.param(2, 4, 128, 16, 512, marks=slow),
+        pytest.param(1, 8, 80, 24, 0, marks=slow),
+        pytest.param(3, 1, 64, 64, 1, marks=slow),
+        pytest.param(1, 19, 16, 4, 0, marks=slow),
+        pytest.param(1, 2, 256, 16, 0, marks=slow),
+    ],
+)
+def test_a_ragged_batch_of_decodes_padding_and_chunks(
+    ops, judge, kv_heads, group, size, block_size, gap
+):
+    case = paged([1, 70], [(0, 19), (131, 45), (16, 1)], block_size, padding=1)
+    check(ops, judge, case, kv_heads, group, size, block_size, gap)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("decodes", "chunks"),
+    [
+        pytest.param([1500], [], id="one long decode"),
+        pytest.param([15, 16, 17, 63, 64, 65, 128, 129, 256, 257], [], id="decodes at edges"),
+        pytest.param([3, 700, 2], [], id="uneven decodes"),
+        pytest.param([], [(0, 1)], id="one token"),
+        pytest.param([], [(0, 300)], id="a whole prompt"),
+        pytest.param([], [(63, 2), (64, 64), (127, 33), (128, 32)], id="chunks at edges"),
+        pytest.param([], [(900, 5)], id="a long history"),
+    ],
+)
+def test_lengths(ops, judge, decodes, chunks):
+    check(ops, judge, paged(decodes, chunks, 16), 1, 4, 32, 16)
+
+
+@slow
+def test_more_query_heads_to_a_kv_head_than_fit_a_tile(ops, judge):
+    check(ops, judge, paged([40], [(70, 3)], 16), 1, 142, 8, 16)
+
+
+@slow
+def test_scores_too_large_to_exponentiate(ops, judge):
+    case = paged([300], [(150, 9)], 16)
+    q = activations(ops, 10, 32).sign()
+    values = torch.randint(-2, 3, (1, 2, len(case.held), 1, 16))  # so that scores are exact
+    results = []
+    for side in (ops, judge):
+        cache = poisoned_cache(side, 1, case.blocks, 1, 16, 16)
+        write(side, cache, case.held, values)
+        results.append(side.attend(placed(side, q), cache[0], moved(side, case.batch), 16.0))
+    assert_close(*results)
+
+
+@slow
+def test_a_page_past_two_to_the_31_elements(ops, judge):
+    if ops.dtype == torch.float32:
+        pytest.skip("the 16-bit types cover the same offsets in half the address space")
+    heads, block_size, size = 2, 16, 64
+    far = 2**31 // (heads * block_size * size)
+    near_case = paged([20], [(14, 5)], block_size)
+    near = near_case.batch
+    batch = dataclasses.replace(near, slots=near.slots + far * block_size, tables=near.tables + far)
+    held = near_case.held + far * block_size
+    try:
+        cache = ops.cache(1, far + near_case.blocks, heads, block_size, size)
+    except RuntimeError:
+        pytest.skip("this machine will not reserve 8 GiB")
+    expected_cache = poisoned_cache(judge, 1, near_case.blocks, heads, block_size, size)
+    values = torch.randn(1, 2, len(held), heads, size)
+    write(ops, cache, held, values)
+    write(judge, expected_cache, near_case.held, values)
+    # Unturned values of the cache's type are stored exactly, whatever the activations' type.
+    qkv = torch.randn(6, 4 * heads * size).to(ops.dtype)
+    angles = angle_table(1, size).repeat(20, 1)
+
+    own = placed(ops, qkv.to(ops.activation_dtype))
+    q = ops.rotate_and_store(own, angles.to(ops.device), cache[0], moved(ops, batch))
+    actual = ops.attend(q, cache[0], moved(ops, batch), 0.125)
+
+    q = judge.rotate_and_store(qkv, angles, expected_cache[0], near).to(ops.activation_dtype)
+    assert_close(actual, judge.attend(q, expected_cache[0], near, 0.125))
+    assert torch.equal(read(ops, cache, held), read(judge, expected_cache, near_case.held))

@@ -1,0 +1,86 @@
+"""The ops that write and read KV pages: rotate_and_store, scatter and gather."""
+
+import pytest
+import torch
+
+from tests.kernels.inputs import (
+    activations,
+    angle_table,
+    assert_close,
+    ints,
+    moved,
+    paged,
+    placed,
+    poisoned_cache,
+    read,
+    write,
+)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "block_size", "gap"),
+    [(1, 1, 6, 1, 0), (9, 3, 64, 16, 0), (4, 1, 80, 24, 7), (32, 8, 128, 4, 0), (34, 2, 10, 64, 1)],
+)
+def test_rotate_and_store_writes_its_own_slots_and_no_others(
+    ops, judge, heads, kv_heads, size, block_size, gap
+):
+    case = paged([30], [(0, 2), (22, 3)], block_size)
+    qkv = activations(ops, 6, (heads + 2 * kv_heads) * size)
+    angles = angle_table(30, size)
+    shape = (2, case.blocks, kv_heads, block_size, size)
+    cache, expected_cache = poisoned_cache(ops, *shape), poisoned_cache(judge, *shape)
+
+    q = ops.rotate_and_store(
+        placed(ops, qkv, gap), angles.to(ops.device), cache[1], moved(ops, case.batch)
+    )
+
+    # The judge stores what it is given, so let it round afterwards.
+    wide_cache = expected_cache.to(qkv.dtype)
+    assert_close(q, judge.rotate_and_store(qkv, angles, wide_cache[1], case.batch))
+    every_slot = torch.arange(case.blocks * block_size, dtype=torch.int32)
+    actual = read(ops, cache, every_slot)
+    expected = read(judge, expected_cache.copy_(wide_cache), every_slot)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    assert_close(actual.nan_to_num(), expected.nan_to_num())
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "block_size"), [(1, 6, 1), (3, 64, 16), (2, 80, 24), (8, 128, 4), (5, 7, 64)]
+)
+def test_gather_returns_what_scatter_wrote(ops, heads, size, block_size):
+    blocks = 40 // block_size + 2
+    cache = poisoned_cache(ops, 2, blocks, heads, block_size, size)
+    order = torch.randperm(blocks * block_size, dtype=torch.int32).to(ops.device)
+    values = torch.randn(2, 2, 37, heads, size).to(ops.dtype)
+
+    write(ops, cache, order[1:38], values)  # a slice, so that the slots are not aligned
+
+    assert_same(read(ops, cache, order[1:38].flip(0)), values.flip(2))
+    assert read(ops, cache, order[38:]).isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("layers", "heads"),
+    [(slice(1, 3), slice(None)), (slice(None), slice(1, 4)), (slice(2, 3), slice(4, 5))],
+)
+def test_a_slice_of_layers_and_heads_moves_only_that_slice(ops, layers, heads):
+    cache = poisoned_cache(ops, 3, 4, 5, 4, 10)
+    slots = ints([13, 4, 5, 6, 15, 9])
+    values = torch.randn(3, 2, 6, 5, 10).to(ops.dtype)
+    write(ops, cache, slots, values)
+    part = cache[layers, :, :, heads]
+    assert_same(read(ops, part, slots), values[layers, :, :, heads])
+
+    values[layers, :, :, heads] += 1
+    write(ops, part, slots, values[layers, :, :, heads])
+    assert_same(read(ops, cache, slots), values)
+
+
+def test_moving_no_tokens_changes_nothing(ops):
+    cache = poisoned_cache(ops, 1, 2, 1, 4, 8)
+    write(ops, cache, ints([]), read(ops, cache, ints([])))
+    assert cache.isnan().all()

@@ -91,16 +91,16 @@ class Ops(ABC):
         return torch.empty(shape, dtype=self.activation_dtype, device=self.device)
 
     def run(self, step: Callable[[], T]) -> T:
-        """Run a function made of ops, once."""
+        """Run a function made of ops, once. Its result is valid until the next run or replay."""
         return step()
 
     def capture(self, step: Callable[[], T]) -> Callable[[], T]:
-        """Bind a function's ops for replay. A result is valid until the next replay of any."""
+        """Bind a function's ops, and return what replays them as `run` would."""
         return step
 
-    def defer(self, work: Callable[[], object]) -> None:
-        """Do something that is not an op, such as a collective, in its turn among the ops."""
-        work()
+    def defer(self, work: Callable[..., object], *activations: Tensor) -> None:
+        """Call something that is not an op, such as a collective, in its turn among the ops."""
+        work(*activations)
 
     @abstractmethod
     def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:

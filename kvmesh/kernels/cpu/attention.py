@@ -1,0 +1,160 @@
+"""Rotary embedding with the cache write, and paged attention.
+
+A head's K page is [head size, block size], so that scores vectorise across keys. Its V page is
+[block size, head size].
+"""
+
+import numpy as np
+
+from kvmesh.kernels.cpu.memory import FLOAT32, as_float, fields, floats, ints, kernel, write
+from kvmesh.kernels.cpu.tile import PANEL, multiply
+from kvmesh.kernels.cpu.vectors import (
+    LANES,
+    exp,
+    larger,
+    largest,
+    load,
+    load_stored,
+    splat,
+    store,
+    total,
+)
+
+KEYS = 64  # keys in a tile; tiles start at multiples of it, so chunking moves no boundary
+QUERY_TOKENS = 32
+
+Pages = tuple[int, int, int, int, int, int]  # K, V, kind, KV heads, block size, head size
+
+
+@kernel
+def rotate_and_store(args: int, row: int) -> None:
+    """Turn one row's Q and K in place, then write its K and V to their slot."""
+    keys, values, kind, kv_heads, block_size, size = fields(args, 6)
+    qkv, stride, heads, angles, positions, slots = fields(args + 48, 6)
+    half = size // 2
+    x = qkv + 4 * row * stride
+    turn = angles + 4 * ints(positions)[row] * size
+    for head in range(heads + kv_heads):
+        lows = x + 4 * head * size
+        highs = lows + 4 * half
+        for i in range(0, half, LANES):
+            cos, sin = load(turn, i, half, 0), load(turn + 4 * half, i, half, 0)
+            low, high = load(lows, i, half, 0), load(highs, i, half, 0)
+            store(lows, i, half, low * cos - high * sin)
+            store(highs, i, half, high * cos + low * sin)
+    block, offset = divmod(ints(slots)[row], block_size)
+    for head in range(kv_heads):
+        page = (block * kv_heads + head) * block_size * size
+        key, value = (heads + head) * size, (heads + kv_heads + head) * size
+        for i in range(size):
+            write(keys, page + i * block_size + offset, kind, floats(x)[key + i])
+            write(values, page + offset * size + i, kind, floats(x)[value + i])
+
+
+def scratch_floats(group: int, size: int) -> int:
+    """What `attend` needs on each thread."""
+    padded = size + PANEL
+    return 2 * KEYS * padded + QUERY_TOKENS * group * (2 * padded + KEYS + 2 * LANES)
+
+
+@kernel
+def attend(args: int, task: int, scratch: int) -> None:
+    """One KV head's queries for up to QUERY_TOKENS tokens of one sequence: flash attention.
+
+    Each tile of keys is widened into scratch memory and multiplied by all the queries. Masked keys
+    add exact zeros, so a row gets the same bits in a prompt chunk as in a decode step.
+    """
+    pages = fields(args, 6)
+    q, q_stride, group, scale, out, chunks = fields(args + 48, 6)
+    starts, lengths, table_starts, tables, decodes = fields(args + 96, 5)
+    kv_heads, size = pages[3], pages[5]
+    sequence, head = divmod(task, kv_heads)
+    chunk = 0
+    if sequence >= decodes:
+        sequence, chunk = divmod(sequence - decodes, chunks)
+        sequence, chunk = sequence + decodes, chunks - 1 - chunk  # the costliest first
+    first, end = ints(starts)[sequence] + chunk * QUERY_TOKENS, ints(starts)[sequence + 1]
+    tokens = min(QUERY_TOKENS, end - first)
+    if tokens <= 0:
+        return
+    position = ints(lengths)[sequence] - (end - first)
+    table = tables + 4 * ints(table_starts)[sequence]
+
+    rows, padded = tokens * group, -(-size // PANEL) * PANEL
+    keys, values = scratch, scratch + 4 * KEYS * padded
+    queries = values + 4 * KEYS * padded
+    sums = queries + 4 * rows * padded
+    scores = sums + 4 * rows * padded
+    state = scores + 4 * rows * KEYS  # for each row, its maximum and its lanes of summed weights
+    for row in range(rows):
+        source = q + 4 * ((first + row // group) * q_stride + (head * group + row % group) * size)
+        for i in range(0, padded, LANES):
+            store(queries + 4 * row * padded, i, padded, load(source, i, size, 0) * as_float(scale))
+            store(sums + 4 * row * padded, i, padded, splat(0))
+        store(state + 8 * LANES * row, 0, LANES, splat(-np.inf))
+        store(state + 8 * LANES * row, LANES, 2 * LANES, splat(0))
+
+    for key in range(0, position + tokens, KEYS):
+        count = min(KEYS, position + tokens - key)
+        _fetch(pages, table, head, key, count, keys, values, padded)
+        for i in range(0, count, PANEL):
+            product = (scores + 4 * i, KEYS)
+            multiply(
+                (rows, size, FLOAT32), (queries, padded), (keys + 4 * i, KEYS), (0, 0), product
+            )
+        for row in range(rows):
+            visible = min(count, position + row // group + 1 - key)
+            own = state + 8 * LANES * row
+            _weigh(scores + 4 * row * KEYS, visible, own, sums + 4 * row * padded, padded)
+        for i in range(0, padded, PANEL):
+            into = (sums + 4 * i, padded)
+            multiply((rows, count, FLOAT32), (scores, KEYS), (values + 4 * i, padded), into, into)
+
+    for row in range(rows):
+        target = out + 4 * size * (((first + row // group) * kv_heads + head) * group + row % group)
+        weight = total(load(state + 8 * LANES * row, LANES, 2 * LANES, 0))
+        for i in range(0, size, LANES):
+            store(target, i, size, load(sums + 4 * row * padded, i, size, 0) / weight)
+
+
+@kernel
+def _fetch(
+    pages: Pages, table: int, head: int, key: int, count: int, keys: int, values: int, padded: int
+) -> None:
+    """Copy `count` tokens into keys[head size, KEYS] and values[KEYS, padded], as float32."""
+    key_pages, value_pages, kind, kv_heads, block_size, size = pages
+    done = 0
+    while done < count:
+        index, offset = divmod(key + done, block_size)
+        run = min(block_size - offset, count - done, LANES)
+        page = (ints(table)[index] * kv_heads + head) * block_size * size
+        for i in range(size):
+            start = page + i * block_size + offset
+            lanes = load_stored(key_pages, start, start + run, kind)
+            store(keys + 4 * i * KEYS, done, KEYS, lanes)
+        for token in range(run):
+            start = page + (offset + token) * size
+            for i in range(0, padded, LANES):
+                lanes = load_stored(value_pages, start + i, start + size, kind)
+                store(values + 4 * (done + token) * padded, i, padded, lanes)
+        done += run
+
+
+@kernel
+def _weigh(scores: int, visible: int, state: int, sums: int, padded: int) -> None:
+    """Turn a row's scores into weights, and rescale what it has summed to the new maximum."""
+    before = load(state, 0, LANES, 0)
+    peaks = before
+    for i in range(0, KEYS, LANES):
+        peaks = larger(peaks, load(scores, i, visible, -np.inf))
+    peak = splat(largest(peaks))
+    shrink = exp(before - peak)
+    weights = load(state, LANES, 2 * LANES, 0) * shrink
+    for i in range(0, KEYS, LANES):
+        weight = exp(load(scores, i, visible, -np.inf) - peak)
+        store(scores, i, KEYS, weight)
+        weights = weights + weight
+    store(state, 0, LANES, peak)
+    store(state, LANES, 2 * LANES, weights)
+    for i in range(0, padded, LANES):
+        store(sums, i, padded, load(sums, i, padded, 0) * shrink)

@@ -1,0 +1,161 @@
+"""Raw memory for the kernels, which get addresses and not arrays.
+
+Each `@intrinsic` here takes Numba types and returns a signature and an emitter of LLVM IR.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+FLOAT32, BFLOAT16, FLOAT16 = KINDS = range(3)  # how an element is stored
+
+I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+kernel = njit(nogil=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(returns, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def element(builder: Any, address: Any, index: Any, kind: Any) -> Any:
+    """A pointer to element `index` of the array of LLVM type `kind` at `address`."""
+    return builder.gep(builder.inttoptr(address, kind.as_pointer()), [index])
+
+
+def switch(builder: Any, value: Any, cases: Any, emit: Callable[[int], object]) -> None:
+    """Emit one specialised branch for each of the values that `value` can take."""
+    done = builder.append_basic_block()
+    table = builder.switch(value, done)
+    for case in cases:
+        block = builder.append_basic_block()
+        table.add_case(value.type(case), block)
+        builder.position_at_end(block)
+        emit(case)
+        builder.branch(done)
+    builder.position_at_end(done)
+
+
+def _pointer_to(kind: Any) -> Any:
+    def view(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(kind)(types.int64), emit
+
+    return intrinsic(view)
+
+
+floats = _pointer_to(types.float32)
+ints = _pointer_to(types.int32)
+shorts = _pointer_to(types.int16)
+longs = _pointer_to(types.int64)
+
+
+@intrinsic(prefer_literal=True)
+def fields(typing: Any, address: Any, count: Any) -> Any:
+    """The first `count` int64s at an address, as a tuple."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = [element(builder, args[0], I64(i), I64) for i in range(count.literal_value)]
+        values = [builder.load(pointer) for pointer in pointers]
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return types.UniTuple(types.int64, count.literal_value)(types.int64, count), emit
+
+
+@intrinsic
+def as_float(typing: Any, bits: Any) -> Any:
+    """The float32 whose bits are the low half of an integer."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(builder.trunc(args[0], I32), F32)
+
+    return types.float32(types.int64), emit
+
+
+def widen(builder: Any, bits: Any, kind: int) -> Any:
+    """Turn a vector of 16-bit patterns into float32."""
+    count = bits.type.count
+    wide = ir.VectorType(F32, count)
+    if kind == FLOAT16:
+        return builder.fpext(builder.bitcast(bits, ir.VectorType(ir.HalfType(), count)), wide)
+    words = builder.zext(bits, ir.VectorType(I32, count))
+    return builder.bitcast(builder.shl(words, words.type([16] * count)), wide)
+
+
+@intrinsic
+def read(typing: Any, address: Any, index: Any, kind: Any) -> Any:
+    """One stored element, as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = cgutils.alloca_once(builder, F32)
+
+        def case(kind: int) -> None:
+            if kind == FLOAT32:
+                value = builder.load(element(builder, args[0], args[1], F32))
+            else:
+                bits = builder.load(element(builder, args[0], args[1], I16))
+                wide = widen(builder, builder.bitcast(bits, ir.VectorType(I16, 1)), kind)
+                value = builder.bitcast(wide, F32)
+            builder.store(value, result)
+
+        switch(builder, args[2], KINDS, case)
+        return builder.load(result)
+
+    return types.float32(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def write(typing: Any, address: Any, index: Any, kind: Any, value: Any) -> Any:
+    """Store one float32, rounded to the nearest even if the kind is narrower."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def case(kind: int) -> None:
+            value = args[3]
+            if kind == FLOAT16:
+                value = builder.fptrunc(value, ir.HalfType())
+            elif kind == BFLOAT16:
+                bits = builder.bitcast(value, I32)
+                odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+                rounded = builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
+                is_nan = builder.fcmp_unordered("uno", value, value)
+                value = builder.select(is_nan, I16(0x7FC0), builder.trunc(rounded, I16))
+            builder.store(value, element(builder, args[0], args[1], value.type))
+
+        switch(builder, args[2], KINDS, case)
+
+    return types.void(types.int64, types.int64, types.int64, types.float32), emit
+
+
+@intrinsic
+def increment(typing: Any, address: Any) -> Any:
+    """Add one to a counter that threads share, and return what it held."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", element(builder, args[0], I64(0), I64), I64(1), "acq_rel")
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def observe(typing: Any, address: Any) -> Any:
+    """Read a shared counter, and with it all that was written before its increments."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load_atomic(element(builder, args[0], I64(0), I64), "acquire", 8)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def yield_core(typing: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        call(builder, "sched_yield", I32)
+
+    return types.void(), emit

@@ -1,0 +1,111 @@
+"""A step as a tape of ops, which threads play to its end without returning to Python.
+
+An op is a row of int64s: its code, its number of tasks, then its arguments. Threads claim an op's
+tasks one by one and move on when all are done. Any thread can finish a tape alone, so a helper that
+wakes late, or never, costs time only. Tasks write disjoint outputs, so who runs them changes no bit.
+"""
+
+import queue
+import threading
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numba import njit
+
+from kvmesh.kernels.cpu import attention, dense, pages, sampling
+from kvmesh.kernels.cpu.memory import increment, kernel, observe, yield_core
+
+LINEAR, EMBED, TAKE, NORM, GATE, ROTATE, ATTEND, SAMPLE, COPY_TOKENS = range(9)
+_OP_WIDTH = 20
+_COUNTER_WIDTH = 16  # claimed and finished tasks, a cache line apart
+_SPINS = 2000
+
+
+@kernel
+def _do(code: int, args: int, task: int, scratch: int) -> None:
+    if code == LINEAR:
+        dense.linear(args, task)
+    elif code == EMBED:
+        dense.embed(args, task)
+    elif code == TAKE:
+        dense.take(args, task)
+    elif code == NORM:
+        dense.norm(args, task)
+    elif code == GATE:
+        dense.gate(args, task)
+    elif code == ROTATE:
+        attention.rotate_and_store(args, task)
+    elif code == ATTEND:
+        attention.attend(args, task, scratch)
+    elif code == SAMPLE:
+        sampling.sample(args, task, scratch)
+    else:
+        pages.copy_tokens(args, task)
+
+
+def _player(version: int) -> Any:
+    @njit(nogil=True, cache=True)
+    def play(ops: np.ndarray, counters: np.ndarray, scratch: np.ndarray) -> int:
+        aligned = (np.int64(scratch.ctypes.data) + 63) & -64
+        for index in range(len(ops)):
+            code, tasks = ops[index, 0], ops[index, 1]
+            args = np.int64(ops.ctypes.data) + 8 * (index * _OP_WIDTH + 2)
+            claimed = np.int64(counters.ctypes.data) + 8 * index * _COUNTER_WIDTH
+            finished = claimed + 64
+            task = increment(claimed)
+            while task < tasks:
+                _do(code, args, task, aligned)
+                increment(finished)
+                task = increment(claimed)
+            spins = 0
+            while observe(finished) < tasks:
+                spins += 1
+                if spins > _SPINS:
+                    yield_core()
+        return version
+
+    return play
+
+
+# Numba's cache notices edits to this file alone, but its key also covers a function's closure.
+_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_play = _player(zlib.crc32(_sources))
+
+
+def assemble(ops: list[tuple[int, ...]]) -> np.ndarray:
+    return np.array([op + (0,) * (_OP_WIDTH - len(op)) for op in ops], np.int64)
+
+
+def play_alone(ops: np.ndarray) -> None:
+    """Play ops that need no scratch memory on the calling thread."""
+    _play(ops, np.zeros((len(ops), _COUNTER_WIDTH), np.int64), np.empty(0, np.float32))
+
+
+class Crew:
+    """The threads that play a tape: the caller, and helpers that sleep between tapes."""
+
+    def __init__(self, threads: int) -> None:
+        self._scratch = [np.empty(0, np.float32)] * threads
+        self._helpers: list[queue.Queue[Any]] = [queue.Queue(1) for _ in range(threads - 1)]
+        for jobs in self._helpers:
+            threading.Thread(target=_help, args=(jobs,), name="kernels", daemon=True).start()
+
+    def reserve(self, floats: int) -> None:
+        """Give every thread at least this much scratch memory."""
+        if len(self._scratch[0]) < floats + 16:
+            self._scratch = [np.zeros(floats + 16, np.float32) for _ in self._scratch]
+
+    def play(self, ops: np.ndarray) -> None:
+        # Fresh counters: a helper that is late for the last tape finds it finished.
+        counters = np.zeros((len(ops), _COUNTER_WIDTH), np.int64)
+        for jobs, scratch in zip(self._helpers, self._scratch[1:], strict=True):
+            if not jobs.full():
+                jobs.put((ops, counters, scratch))
+        _play(ops, counters, self._scratch[0])
+
+
+def _help(jobs: queue.Queue[Any]) -> None:
+    while True:
+        _play(*jobs.get())

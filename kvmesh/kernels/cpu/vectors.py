@@ -1,0 +1,217 @@
+"""A Numba type for 16 float32 lanes, with arithmetic, loads, stores and reductions.
+
+LLVM maps it to one AVX-512 register, two of AVX2 or four of NEON. The width is the same everywhere,
+so a reduction has one order on every machine. Scalars are broadcast where a vector is expected.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from kvmesh.kernels.cpu.memory import (
+    F32,
+    FLOAT32,
+    I16,
+    I32,
+    I64,
+    KINDS,
+    call,
+    element,
+    switch,
+    widen,
+)
+
+LANES = 16
+_FLOATS, _INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
+
+
+class _VectorType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("kvmesh.vector")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _FLOATS)
+
+
+_vector = _VectorType()
+
+
+def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(single, single, ir.VectorType(I32, lanes)([0] * lanes))
+
+
+def multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def _constant(value: float) -> Any:
+    return _FLOATS([value] * LANES)
+
+
+def _lanewise(operation: Callable[..., Any]) -> Callable[..., Any]:
+    """An emitter that hands `operation` the builder and every argument as a vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vectors = [
+            arg
+            if kind == _vector
+            else broadcast(builder, context.cast(builder, arg, kind, types.float32))
+            for arg, kind in zip(args, signature.args, strict=True)
+        ]
+        return operation(builder, *vectors)
+
+    return emit
+
+
+def _define(symbol: Any, operation: Callable[..., Any]) -> None:
+    def typer(a: Any, b: Any) -> Any:
+        return _vector if _vector in (a, b) else None
+
+    type_callable(symbol)(lambda context: typer)
+    for operands in (_vector, _vector), (_vector, types.Number), (types.Number, _vector):
+        lower_builtin(symbol, *operands)(_lanewise(operation))
+
+
+_define(operator.add, ir.IRBuilder.fadd)
+_define(operator.sub, ir.IRBuilder.fsub)
+_define(operator.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    return _vector(value), _lanewise(lambda builder, vector: vector)
+
+
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", b, a), b, a)
+
+
+@intrinsic
+def larger(typing: Any, a: Any, b: Any) -> Any:
+    return _vector(a, b), _lanewise(_larger)
+
+
+@intrinsic
+def where_at_least(typing: Any, x: Any, floor: Any, value: Any) -> Any:
+    """`value` in the lanes where x >= floor, and 0 in the others."""
+
+    def choose(builder: Any, x: Any, floor: Any, value: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">=", x, floor), value, _constant(0.0))
+
+    return _vector(x, floor, value), _lanewise(choose)
+
+
+@intrinsic
+def exp(typing: Any, x: Any) -> Any:
+    """2^n * p(r), for x = n ln 2 + r. It is exactly 1 at 0, and exactly 0 below -87."""
+
+    def compute(builder: Any, x: Any) -> Any:
+        low, high, shifter = _constant(-87.0), _constant(88.0), _constant(1.5 * 2**23)
+        x = builder.select(builder.fcmp_ordered(">", x, high), high, x)
+        # Adding the shifter rounds to an integer, and leaves it in the low bits.
+        shifted = multiply_add(builder, x, _constant(1.4426950408889634), shifter)
+        n = builder.fsub(shifted, shifter)
+        r = multiply_add(builder, n, _constant(-0.693359375), x)
+        r = multiply_add(builder, n, _constant(2.1219444005469057e-4), r)
+        series = _constant(1 / 5040)
+        for factorial in 720, 120, 24, 6, 2, 1, 1:
+            series = multiply_add(builder, series, r, _constant(1 / factorial))
+        exponent = builder.add(builder.bitcast(shifted, _INTS), _INTS([127] * LANES))
+        power = builder.bitcast(builder.shl(exponent, _INTS([23] * LANES)), _FLOATS)
+        tiny = builder.fcmp_ordered("<", x, low)
+        return builder.select(tiny, _constant(0.0), builder.fmul(series, power))
+
+    return _vector(x), _lanewise(compute)
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    def fold(builder: Any, x: Any) -> Any:
+        for distance in 8, 4, 2, 1:
+            partners = _INTS([lane ^ distance for lane in range(LANES)])
+            x = combine(builder, x, builder.shuffle_vector(x, x, partners))
+        return builder.extract_element(x, I32(0))
+
+    return intrinsic(lambda typing, x: (types.float32(x), _lanewise(fold)))
+
+
+total = _reduction(ir.IRBuilder.fadd)
+largest = _reduction(_larger)
+
+
+def _mask(builder: Any, index: Any, end: Any) -> Any:
+    """The lanes from `index` that lie before `end`."""
+    remaining = broadcast(builder, builder.trunc(builder.sub(end, index), I32))
+    return builder.icmp_signed("<", _INTS(list(range(LANES))), remaining)
+
+
+def _whole(builder: Any, index: Any, end: Any) -> Any:
+    return builder.icmp_signed("<=", builder.add(index, I64(LANES)), end)
+
+
+def _load(builder: Any, address: Any, index: Any, end: Any, fill: Any) -> Any:
+    kind = fill.type
+    pointer = builder.bitcast(element(builder, address, index, kind.element), kind.as_pointer())
+    result = cgutils.alloca_once(builder, kind)
+    with builder.if_else(_whole(builder, index, end), likely=True) as (whole, partial):
+        with whole:
+            builder.store(builder.load(pointer, align=1), result)
+        with partial:
+            name = f"llvm.masked.load.v{LANES}{'f32' if kind == _FLOATS else 'i16'}.p0"
+            mask = _mask(builder, index, end)
+            builder.store(call(builder, name, kind, pointer, I32(1), mask, fill), result)
+    return builder.load(result)
+
+
+@intrinsic
+def load(typing: Any, address: Any, index: Any, end: Any, fill: Any) -> Any:
+    """The float32s from `index` on. Lanes at `end` and beyond are not read, and hold `fill`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(builder, args[0], args[1], args[2], broadcast(builder, args[3]))
+
+    return _vector(types.int64, types.int64, types.int64, types.float32), emit
+
+
+@intrinsic
+def load_stored(typing: Any, address: Any, index: Any, end: Any, kind: Any) -> Any:
+    """As `load`, from elements of any kind, filled with zeros."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = cgutils.alloca_once(builder, _FLOATS)
+
+        def case(kind: int) -> None:
+            zeros = ir.VectorType(F32 if kind == FLOAT32 else I16, LANES)(None)
+            value = _load(builder, args[0], args[1], args[2], zeros)
+            builder.store(value if kind == FLOAT32 else widen(builder, value, kind), result)
+
+        switch(builder, args[3], KINDS, case)
+        return builder.load(result)
+
+    return _vector(types.int64, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(typing: Any, address: Any, index: Any, end: Any, value: Any) -> Any:
+    """Write the lanes that lie before `end`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address, index, end, value = args
+        pointer = builder.bitcast(element(builder, address, index, F32), _FLOATS.as_pointer())
+        with builder.if_else(_whole(builder, index, end), likely=True) as (whole, partial):
+            with whole:
+                builder.store(value, pointer, align=1)
+            with partial:
+                name, mask = f"llvm.masked.store.v{LANES}f32.p0", _mask(builder, index, end)
+                call(builder, name, ir.VoidType(), value, pointer, I32(1), mask)
+
+    return types.void(types.int64, types.int64, types.int64, _vector), emit

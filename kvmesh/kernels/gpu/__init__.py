@@ -1,0 +1,5 @@
+"""The Triton back end, for NVIDIA GPUs from sm_80 on. Each module holds one family of kernels."""
+
+from kvmesh.kernels.gpu.backend import GpuOps
+
+__all__ = ["GpuOps"]

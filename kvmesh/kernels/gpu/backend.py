@@ -1,0 +1,118 @@
+"""The op interface on the kernels of this package, with CUDA graphs for replay."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvmesh.kernels.gpu.decode import attend_decodes
+from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.gpu.pages import copy_tokens
+from kvmesh.kernels.gpu.prefill import attend_chunks
+from kvmesh.kernels.gpu.rotary import rotate_and_store
+from kvmesh.kernels.gpu.rows import gate, look_up, norm
+from kvmesh.kernels.gpu.sampling import sample
+from kvmesh.kernels.ops import Batch, Matrix, Ops, Sampled, Sampling, T
+
+
+@dataclass(frozen=True)
+class _Replay(Generic[T]):
+    graph: torch.cuda.CUDAGraph
+    result: T
+    step: Callable[[], T]  # the graph holds bare addresses, so this keeps its inputs alive
+
+    def __call__(self) -> T:
+        self.graph.replay()
+        return self.result
+
+
+class GpuOps(Ops):
+    """Also runs on the `cpu` device under Triton's interpreter, which serves one thread only."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, hardware: Hardware | None = None
+    ) -> None:
+        super().__init__(device, dtype)
+        self.hardware = hardware or Hardware.of(device)
+        # The softmax counts on fused multiply-adds. Triton 3.9 warns that they will be opt-in.
+        os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
+    def run(self, step: Callable[[], T]) -> T:
+        with self._on_device():
+            return step()
+
+    def capture(self, step: Callable[[], T]) -> Callable[[], T]:
+        """Run `step` for real, then record it. This waits for the device: do it at start-up."""
+        if self.device.type != "cuda":
+            return step
+        with self._on_device():
+            stream, graph = self._capture_stream, torch.cuda.CUDAGraph()
+            # Loading kernels and making cuBLAS's workspace for this stream cannot be recorded.
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step()
+            torch.cuda.current_stream().wait_stream(stream)
+            # Link threads go on using the device, which the default mode would take for an error.
+            with torch.cuda.graph(
+                graph, pool=self._graph_pool, stream=stream, capture_error_mode="thread_local"
+            ):
+                result = step()
+        return _Replay(graph, result, step)
+
+    def embed(self, table: Matrix, tokens: Tensor, first: int) -> Tensor:
+        return look_up(table.data, tokens, first)
+
+    def take(self, x: Tensor, rows: Tensor) -> Tensor:
+        return look_up(x, rows, 0)
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight.data, bias)
+
+    def norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        return norm(x, residual, weight, eps)
+
+    def gate(self, x: Tensor) -> Tensor:
+        return gate(x)
+
+    def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+        return rotate_and_store(qkv, angles, pages, batch)
+
+    def attend(self, q: Tensor, pages: Tensor, batch: Batch, scale: float) -> Tensor:
+        out = q.new_empty(q.shape)
+        if batch.decodes:
+            attend_decodes(q, pages, batch, scale, out, self.hardware)
+        if batch.longest_chunk:
+            attend_chunks(q, pages, batch, scale, out, self.hardware)
+        return out
+
+    def sample(self, logits: Tensor, sampling: Sampling) -> Sampled:
+        return sample(logits, sampling, self.hardware)
+
+    def gather(self, cache: Tensor, slots: Tensor, out: Tensor) -> None:
+        with self._on_device():
+            copy_tokens(cache, slots, out, into_cache=False)
+
+    def scatter(self, cache: Tensor, slots: Tensor, values: Tensor) -> None:
+        with self._on_device():
+            copy_tokens(cache, slots, values, into_cache=True)
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        """Triton launches on the thread's current device, and a new thread's is device 0."""
+        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
+
+    @cached_property
+    def _capture_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.device)
+
+    @cached_property
+    def _graph_pool(self) -> "torch.cuda._POOL_HANDLE":
+        """Graphs never run at once, so they share the memory for their activations."""
+        return torch.cuda.graph_pool_handle()

@@ -1,0 +1,197 @@
+"""Attention for sequences with one new token, which memory bounds.
+
+Contexts are cut into pieces, so that even one sequence keeps every processor loading, and a second
+kernel merges the pieces. The device decides the cuts from the lengths. The grid depends only on
+the number of sequences, so one CUDA graph serves any contexts, however uneven.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, empty_softmax, fold_keys, padded
+from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.ops import Batch
+
+_PROGRAMS_PER_PROCESSOR = 8  # a few waves, so that an unfilled last one costs little
+_ROWS = 16  # the fewest that tensor cores take
+_TILE_BYTES = 16 * 1024
+_SHORTEST_PIECE = tl.constexpr(2)  # in tiles
+_SEQUENCES_AT_ONCE = tl.constexpr(256)
+_PIECES_AT_ONCE = tl.constexpr(16)
+
+
+def attend_decodes(
+    q: Tensor, pages: Tensor, batch: Batch, scale: float, out: Tensor, hardware: Hardware
+) -> None:
+    """Fill the first `batch.decodes` rows of `out`."""
+    _, _, kv_heads, block_size, size = pages.shape
+    heads, width = q.shape[1] // size, padded(size)
+    head_tiles = kv_heads * triton.cdiv(heads // kv_heads, _ROWS)
+    shares = triton.cdiv(_PROGRAMS_PER_PROCESSOR * hardware.processors, head_tiles)
+    pieces = shares + batch.decodes  # each sequence may end in a part of a share
+    means = q.new_empty(pieces, heads, size, dtype=torch.float32)
+    log_masses = q.new_empty(pieces, heads, dtype=torch.float32)
+    extents = q.new_empty(batch.decodes, 2, dtype=torch.int32)
+    _attend_pieces[(pieces * head_tiles,)](
+        q,
+        q.stride(0),
+        pages,
+        pages.stride(0),
+        batch.lengths,
+        batch.table_starts,
+        batch.tables,
+        batch.decodes,
+        shares,
+        scale * LOG2_E,
+        means,
+        log_masses,
+        extents,
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        BLOCK=block_size,
+        SIZE=size,
+        WIDTH=width,
+        ROWS=_ROWS,
+        KEYS=min(max(_TILE_BYTES // (width * q.element_size()), 16), 64),
+        num_stages=STAGES,
+    )
+    _merge_pieces[batch.decodes, heads](
+        means, log_masses, extents, out, HEADS=heads, SIZE=size, WIDTH=width, num_warps=2
+    )
+
+
+@triton.jit
+def _count_tiles(
+    lengths: tl.tensor, first: tl.tensor, decodes: tl.tensor, KEYS: tl.constexpr
+) -> tl.tensor:
+    sequence = first + tl.arange(0, _SEQUENCES_AT_ONCE)
+    return (tl.load(lengths + sequence, sequence < decodes, 0) + KEYS - 1) // KEYS
+
+
+@triton.jit
+def _find_piece(
+    piece: tl.tensor, lengths: tl.tensor, decodes: tl.tensor, shares: tl.tensor, KEYS: tl.constexpr
+) -> tl.tuple:
+    """The sequence that owns a piece, that sequence's first piece, and the tokens in a piece.
+
+    A piece is one share of the whole batch's tokens, or what is left of its sequence. Past the
+    last piece, the sequence is `decodes` or more.
+    """
+    zero = tl.full([], 0, tl.int32)
+    total = zero
+    for first in range(0, decodes, _SEQUENCES_AT_ONCE):
+        total += tl.sum(_count_tiles(lengths, first, decodes, KEYS))
+    span = tl.maximum((total + shares - 1) // shares, _SHORTEST_PIECE)
+
+    sequence, first_piece, counted = zero, zero, zero
+    for first in range(0, decodes, _SEQUENCES_AT_ONCE):
+        counts = (_count_tiles(lengths, first, decodes, KEYS) + span - 1) // span
+        earlier = counted + tl.cumsum(counts, 0) <= piece
+        sequence += tl.sum(earlier.to(tl.int32))
+        first_piece += tl.sum(tl.where(earlier, counts, 0))
+        counted += tl.sum(counts)
+    return sequence, first_piece, span * KEYS
+
+
+@triton.jit(do_not_specialize=["decodes", "shares"])
+def _attend_pieces(
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    pages: tl.tensor,
+    to_values: tl.tensor,
+    lengths: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    decodes: tl.tensor,
+    shares: tl.tensor,
+    scale: tl.tensor,
+    means: tl.tensor,
+    log_masses: tl.tensor,
+    extents: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Attention of q [decodes, KV_HEADS, GROUP, SIZE] over each piece of its context.
+
+    Pages are [K or V, blocks, KV_HEADS, BLOCK, SIZE]. A program takes one piece and one KV head,
+    with up to ROWS of the group's queries as the rows of its tile. It leaves their results in
+    `means` [pieces, heads, SIZE] and log2 of their softmax's sums in `log_masses` [pieces, heads].
+    `extents` [decodes, 2] gets where each sequence's pieces begin and end.
+    """
+    GROUP_TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+    piece = tl.program_id(0) // (KV_HEADS * GROUP_TILES)
+    head_tile = tl.program_id(0) % (KV_HEADS * GROUP_TILES)
+    sequence, first_piece, span = _find_piece(piece, lengths, decodes, shares, KEYS)
+    if sequence >= decodes:
+        return
+    length = tl.load(lengths + sequence)
+    table = tables + tl.load(table_starts + sequence)
+
+    kv_head = head_tile // GROUP_TILES
+    member = head_tile % GROUP_TILES * ROWS + tl.arange(0, ROWS)
+    head = kv_head * GROUP + member
+    element = tl.arange(0, WIDTH)[None, :]
+    inside = (member < GROUP)[:, None] & (element < SIZE)
+    q += sequence.to(tl.int64) * q_stride
+    queries = tl.load(q + head[:, None] * SIZE + element, inside, 0.0)
+
+    keys = pages + kv_head * (BLOCK * SIZE)
+    context = (keys, keys + to_values, table)
+    begin = (piece - first_piece) * span
+    end = tl.minimum(begin + span, length)
+    last_seen = tl.full([ROWS], -1, tl.int32) + end
+    state = empty_softmax(ROWS, WIDTH)
+    weighted, top, mass = fold_keys(
+        state, queries, scale, context, begin, end, last_seen, KV_HEADS, BLOCK, SIZE, KEYS
+    )
+
+    result = piece.to(tl.int64) * (KV_HEADS * GROUP) + head
+    tl.store(means + result[:, None] * SIZE + element, weighted / mass[:, None], inside)
+    tl.store(log_masses + result, top + tl.log2(mass), member < GROUP)
+    if (end == length) & (head_tile == 0):
+        tl.store(extents + 2 * sequence, first_piece)
+        tl.store(extents + 2 * sequence + 1, piece + 1)
+
+
+@triton.jit
+def _merge_pieces(
+    means: tl.tensor,
+    log_masses: tl.tensor,
+    extents: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """out [decodes, HEADS, SIZE] = the mean of each sequence's pieces, weighted by their masses.
+
+    A program makes one head of one sequence, by an online softmax over the pieces.
+    """
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    begin = tl.load(extents + 2 * sequence)
+    end = tl.load(extents + 2 * sequence + 1)
+    element = tl.arange(0, WIDTH)
+    weighted = tl.full([WIDTH], 0, tl.float32)
+    top = tl.full([], float("-inf"), tl.float32)
+    mass = tl.full([], 0, tl.float32)
+    for first in range(begin, end, _PIECES_AT_ONCE):
+        piece = first + tl.arange(0, _PIECES_AT_ONCE)
+        result = piece.to(tl.int64) * HEADS + head
+        inside = (piece < end)[:, None] & (element < SIZE)[None, :]
+        tile = tl.load(means + result[:, None] * SIZE + element[None, :], inside, 0.0)
+        scores = tl.load(log_masses + result, piece < end, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores))
+        weights = tl.exp2(scores - new_top)
+        fade = tl.exp2(top - new_top)
+        mass = mass * fade + tl.sum(weights)
+        weighted = weighted * fade + tl.sum(tile * weights[:, None], 0)
+        top = new_top
+    out += (sequence.to(tl.int64) * HEADS + head) * SIZE
+    tl.store(out + element, weighted / mass, element < SIZE)

@@ -1,0 +1,19 @@
+"""The two facts about a GPU from which tiles and grids are chosen."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Hardware:
+    processors: int  # streaming multiprocessors
+    shared_bytes: int  # the most shared memory that one program may have
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Hardware":
+        if device.type != "cuda":
+            # The interpreter runs programs one by one, so few are best, but enough to split work.
+            return cls(processors=2, shared_bytes=99 * 1024)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)

@@ -14,7 +14,9 @@ if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 
 _TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is absent")
-_GPU_MARKS = [_TRITON, pytest.mark.gpu] if torch.cuda.is_available() else [_TRITON]
+# The interpreter computes with NumPy, which warns of the infinities that kernels use on purpose.
+_INTERPRETED = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+_GPU_MARKS = [_TRITON, pytest.mark.gpu if torch.cuda.is_available() else _INTERPRETED]
 # The interpreter's bfloat16 dot returns garbage, so that type needs a real device.
 _GPU_TYPES = ["float32", "float16"] + ["bfloat16"] * torch.cuda.is_available()
 _BACK_ENDS = [

@@ -1,6 +1,7 @@
 """The two facts about a GPU from which tiles and grids are chosen."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,5 +16,6 @@ class Hardware:
         if device.type != "cuda":
             # The interpreter runs programs one by one, so few are best, but enough to split work.
             return cls(processors=2, shared_bytes=99 * 1024)
-        properties = torch.cuda.get_device_properties(device)
+        # Any, because torch's stubs leave out the opt-in limit.
+        properties: Any = torch.cuda.get_device_properties(device)
         return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)

@@ -1,11 +1,19 @@
 """The errors that users see. Each message is one line that names the cause and the cure."""
 
 
-class StartupError(Exception):
-    """The service cannot start as configured."""
+class CommandError(Exception):
+    """A command ends with this message."""
 
 
-class RequestError(Exception):
+class StartupError(CommandError, ValueError):
+    """It cannot start as configured."""
+
+
+class Failure(CommandError, RuntimeError):
+    """It cannot go on."""
+
+
+class RequestError(RuntimeError):
     """A request failed. Each subclass has one gRPC code and one HTTP status."""
 
     grpc_code = "INTERNAL"
@@ -16,7 +24,7 @@ class RequestError(Exception):
         self.param = param
 
 
-class InvalidRequest(RequestError):
+class InvalidRequest(RequestError, ValueError):
     grpc_code = "INVALID_ARGUMENT"
     http_status = 400
 
@@ -41,7 +49,17 @@ class Unavailable(RequestError):
     http_status = 503
 
 
+def from_grpc_code(code: str, message: str) -> RequestError:
+    kinds = {kind.grpc_code: kind for kind in (InvalidRequest, Overloaded, Unavailable)}
+    return kinds.get(code, RequestError)(message)
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
-    return lines[0] if lines else type(error).__name__
+    return clipped(lines[0]) if lines else type(error).__name__
+
+
+def clipped(text: str) -> str:
+    """Short enough to quote: gRPC drops a status whose message runs to kilobytes."""
+    return text if len(text) <= 300 else text[:300] + "..."

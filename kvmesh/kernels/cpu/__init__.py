@@ -154,7 +154,7 @@ class CpuOps(Ops):
 
 
 def _copy_tokens(cache: Tensor, slots: Tensor, staging: Tensor, inward: bool) -> None:
-    layout = cache, *cache.stride()[:3], *cache.shape[3:]
+    layout = cache.data_ptr(), *cache.stride()[:3], *cache.shape[3:]
     tokens = slots, len(slots), staging, cache.element_size(), inward
     tape.play_alone(tape.assemble([_op(tape.COPY_TOKENS, 2 * len(cache), *layout, *tokens)]))
 

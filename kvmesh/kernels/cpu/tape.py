@@ -2,11 +2,12 @@
 
 An op is a row of int64s: its code, its number of tasks, then its arguments. Threads claim an op's
 tasks one by one and move on when all are done. Any thread can finish a tape alone, so a helper that
-wakes late, or never, costs time only. Tasks write disjoint outputs, so who runs them changes no bit.
+wakes late, or never, costs only time. Tasks write disjoint outputs: who runs one changes no bit.
 """
 
 import queue
 import threading
+import weakref
 import zlib
 from pathlib import Path
 from typing import Any
@@ -91,6 +92,7 @@ class Crew:
         self._helpers: list[queue.Queue[Any]] = [queue.Queue(1) for _ in range(threads - 1)]
         for jobs in self._helpers:
             threading.Thread(target=_help, args=(jobs,), name="kernels", daemon=True).start()
+            weakref.finalize(self, jobs.put, None).atexit = False
 
     def reserve(self, floats: int) -> None:
         """Give every thread at least this much scratch memory."""
@@ -107,5 +109,5 @@ class Crew:
 
 
 def _help(jobs: queue.Queue[Any]) -> None:
-    while True:
-        _play(*jobs.get())
+    while job := jobs.get():
+        _play(*job)

@@ -1,0 +1,82 @@
+"""A request as a worker sees it, and what comes back: token ids only."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from kvmesh.errors import InvalidRequest
+
+MAX_TOP_LOGPROBS = 20
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int
+    temperature: float = 1.0
+    top_k: int = 0  # 0 and -1 keep all
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    top_logprobs: int = 0
+
+    def __post_init__(self) -> None:
+        rules = {
+            "max_tokens": (self.max_tokens >= 1, "at least 1"),
+            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "top_k": (-1 <= self.top_k < 2**31, "a positive 32-bit count, or 0 or -1 for all"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "seed": (-(2**63) <= self.seed < 2**63, "a signed 64-bit integer"),
+            "top_logprobs": (0 <= self.top_logprobs <= MAX_TOP_LOGPROBS, "from 0 to 20"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                raise InvalidRequest(f"{name} must be {rule}, not {getattr(self, name)}", name)
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt: list[int]
+    sampling: SamplingParams | None  # None asks only for the prompt's KV, on a prefill worker
+    cache_salt: str = ""
+
+    def check(self, vocab_size: int, max_length: int) -> None:
+        """Refuse what a worker with these limits could not finish."""
+        if not self.prompt:
+            raise InvalidRequest("the prompt is empty; send at least one token", "prompt")
+        wanted = self.sampling.max_tokens if self.sampling else 0
+        if len(self.prompt) + wanted > max_length:
+            raise InvalidRequest(
+                f"{len(self.prompt)} prompt tokens and {wanted} to generate exceed the longest "
+                f"context that is served, {max_length} tokens; shorten the prompt or max_tokens",
+                "prompt" if len(self.prompt) >= max_length else "max_tokens",
+            )
+        check_ids("prompt", self.prompt, vocab_size)
+        if self.sampling:
+            check_ids("stop_token_ids", self.sampling.stop_token_ids, vocab_size)
+
+
+def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(ids), max(ids)) if ids else ():
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(f"{name} has id {token}; ids run from 0 to {vocab_size - 1}", name)
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float  # under the model's own distribution, before temperature and filters
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids with their logprobs
+
+
+class Output(NamedTuple):
+    """What a step added to one request. A finish reason or an error makes it the last."""
+
+    key: int
+    tokens: tuple[Token, ...] = ()
+    finish_reason: FinishReason | None = None
+    error: str = ""

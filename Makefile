@@ -1,0 +1,57 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+# Stubs refuse a runtime older than their generator, so this is the oldest grpcio supported.
+STUB_TOOLS := grpcio-tools==1.71.0
+PROTOC = .stubgen/bin/python -m grpc_tools.protoc -Iprotos protos/kvmesh/v1/*.proto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
+
+.PHONY: run test test-quick lint stubs stubs-check gpu-check gpu-wheels
+
+run: .venv/installed
+	exec $(BIN)/kvmesh serve $(MODEL) --sample-prompt "What is the capital of France?"
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest -m "not slow"
+
+lint: .venv/installed-dev stubs-check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint
+
+stubs: .stubgen/installed
+	$(call PROTOC,.)
+
+stubs-check: .stubgen/installed
+	rm -rf .stubgen/out && mkdir .stubgen/out
+	$(call PROTOC,.stubgen/out)
+	diff -r -x __init__.py -x __pycache__ .stubgen/out/kvmesh/v1 kvmesh/v1 \
+		|| { echo "the stubs are stale; run make stubs"; exit 1; }
+
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py
+
+gpu-wheels:
+	$(PYTHON) scripts/gpu_check.py --fetch-wheels
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+# Triton 3.9 is the oldest whose interpreter runs the kernels. A GPU needs the one torch pins.
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -c constraints.txt -e ".[dev]"
+	$(BIN)/python -c "import sys, torch; sys.exit(sys.platform == 'linux' and not torch.cuda.is_available())" \
+		|| $(BIN)/pip install "triton==3.9.0"
+	touch $@
+
+.stubgen/installed: Makefile
+	$(PYTHON) -m venv .stubgen
+	.stubgen/bin/pip install -q $(STUB_TOOLS)
+	touch $@

@@ -1,0 +1,1 @@
+"""Stubs generated from protos/kvmesh/v1 by `make stubs`."""

@@ -1,0 +1,199 @@
+from kvmesh.v1 import admin_pb2 as _admin_pb2
+from kvmesh.v1 import inference_pb2 as _inference_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class SessionRequest(_message.Message):
+    __slots__ = ("starts", "cancels")
+    STARTS_FIELD_NUMBER: _ClassVar[int]
+    CANCELS_FIELD_NUMBER: _ClassVar[int]
+    starts: _containers.RepeatedCompositeFieldContainer[Start]
+    cancels: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("number", "request_id", "prompt", "cache_salt", "prefill_address", "max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop_token_ids", "top_logprobs")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    request_id: str
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    prefill_address: str
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: int
+    def __init__(self, number: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class SessionResponse(_message.Message):
+    __slots__ = ("outputs", "heartbeat")
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    heartbeat: Heartbeat
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("number", "token_ids", "logprobs", "top_ids", "top_logprobs", "finish_reason", "error", "error_code")
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    top_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    finish_reason: _inference_pb2.FinishReason
+    error: str
+    error_code: str
+    def __init__(self, number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., error_code: _Optional[str] = ...) -> None: ...
+
+class Heartbeat(_message.Message):
+    __slots__ = ("status", "metrics_port", "model_digest", "fingerprint", "max_length", "arithmetic", "link_rates")
+    class LinkRatesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    LINK_RATES_FIELD_NUMBER: _ClassVar[int]
+    status: _admin_pb2.WorkerStatus
+    metrics_port: int
+    model_digest: str
+    fingerprint: str
+    max_length: int
+    arithmetic: str
+    link_rates: _containers.ScalarMap[str, float]
+    def __init__(self, status: _Optional[_Union[_admin_pb2.WorkerStatus, _Mapping]] = ..., metrics_port: _Optional[int] = ..., model_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., arithmetic: _Optional[str] = ..., link_rates: _Optional[_Mapping[str, float]] = ...) -> None: ...
+
+class PrefillRequest(_message.Message):
+    __slots__ = ("request_id", "fingerprint", "tokens", "cache_salt", "worker_id", "fill", "tp", "pp", "link_addresses")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    TP_FIELD_NUMBER: _ClassVar[int]
+    PP_FIELD_NUMBER: _ClassVar[int]
+    LINK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    fingerprint: str
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    worker_id: str
+    fill: int
+    tp: int
+    pp: int
+    link_addresses: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., worker_id: _Optional[str] = ..., fill: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., link_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PrefillResponse(_message.Message):
+    __slots__ = ("progress",)
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    progress: int
+    def __init__(self, progress: _Optional[int] = ...) -> None: ...
+
+class CarryRequest(_message.Message):
+    __slots__ = ("open", "announce", "data")
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    ANNOUNCE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    open: Open
+    announce: Announce
+    data: bytes
+    def __init__(self, open: _Optional[_Union[Open, _Mapping]] = ..., announce: _Optional[_Union[Announce, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class CarryResponse(_message.Message):
+    __slots__ = ("opened", "grant")
+    OPENED_FIELD_NUMBER: _ClassVar[int]
+    GRANT_FIELD_NUMBER: _ClassVar[int]
+    opened: Opened
+    grant: Grant
+    def __init__(self, opened: _Optional[_Union[Opened, _Mapping]] = ..., grant: _Optional[_Union[Grant, _Mapping]] = ...) -> None: ...
+
+class Open(_message.Message):
+    __slots__ = ("worker_id", "transport", "host", "source_id", "source_rank", "staging_bytes")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_RANK_FIELD_NUMBER: _ClassVar[int]
+    STAGING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    worker_id: str
+    transport: str
+    host: str
+    source_id: str
+    source_rank: int
+    staging_bytes: int
+    def __init__(self, worker_id: _Optional[str] = ..., transport: _Optional[str] = ..., host: _Optional[str] = ..., source_id: _Optional[str] = ..., source_rank: _Optional[int] = ..., staging_bytes: _Optional[int] = ...) -> None: ...
+
+class Opened(_message.Message):
+    __slots__ = ("store_port", "staging_bytes")
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    STAGING_BYTES_FIELD_NUMBER: _ClassVar[int]
+    store_port: int
+    staging_bytes: int
+    def __init__(self, store_port: _Optional[int] = ..., staging_bytes: _Optional[int] = ...) -> None: ...
+
+class Announce(_message.Message):
+    __slots__ = ("sequence", "fill", "token_start", "token_end", "layer_start", "layer_end", "head_start", "head_end", "size_bytes")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    FILL_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_START_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_END_FIELD_NUMBER: _ClassVar[int]
+    LAYER_START_FIELD_NUMBER: _ClassVar[int]
+    LAYER_END_FIELD_NUMBER: _ClassVar[int]
+    HEAD_START_FIELD_NUMBER: _ClassVar[int]
+    HEAD_END_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    fill: int
+    token_start: int
+    token_end: int
+    layer_start: int
+    layer_end: int
+    head_start: int
+    head_end: int
+    size_bytes: int
+    def __init__(self, sequence: _Optional[int] = ..., fill: _Optional[int] = ..., token_start: _Optional[int] = ..., token_end: _Optional[int] = ..., layer_start: _Optional[int] = ..., layer_end: _Optional[int] = ..., head_start: _Optional[int] = ..., head_end: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Grant(_message.Message):
+    __slots__ = ("sequence", "granted")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    GRANTED_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    granted: bool
+    def __init__(self, sequence: _Optional[int] = ..., granted: bool = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""One decoder, a description for each family, and the loading of weights."""

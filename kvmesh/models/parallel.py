@@ -1,0 +1,70 @@
+"""What passes between the ranks of one replica."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvmesh.kernels.ops import Ops
+
+
+class TensorGroup:
+    """The ranks of one stage. With no process group, it is one rank and nothing is exchanged."""
+
+    def __init__(self, ops: Ops, group: Any = None) -> None:
+        self._ops = ops
+        self._group = group
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self._group is not None:
+            self._ops.defer(self._sum_in_place, x)
+        return x
+
+    def join_columns(self, x: Tensor) -> Tensor:
+        if self._group is None:
+            return x
+        out = self._ops.empty(x.shape[0], self._group.size() * x.shape[1])
+        self._ops.defer(lambda x, out: torch.cat(self._gather(x).unbind(), 1, out=out), x, out)
+        return out
+
+    def _sum_in_place(self, x: Tensor) -> None:
+        if x.is_cuda:
+            self._group.allreduce([x]).wait()
+            return
+        # Gloo's own all-reduce adds in an order that depends on an element's place in the batch.
+        first, second, *others = self._gather(x)
+        torch.add(first, second, out=x)
+        for part in others:
+            x += part
+
+    def _gather(self, x: Tensor) -> Tensor:
+        parts = x.new_empty(self._group.size(), *x.shape)
+        if x.is_cuda:
+            self._group._allgather_base(parts, x.contiguous()).wait()
+            return parts
+        # Gloo's collectives hop to a thread of their own and go round a ring; this is quicker.
+        own = parts[self._group.rank()].copy_(x)
+        peers = [rank for rank in range(len(parts)) if rank != self._group.rank()]
+        works = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
+        works += [self._group.send([own], peer, 0) for peer in peers]
+        for work in works:
+            work.wait()
+        return parts
+
+
+class Pipeline:
+    """The ranks that hold one tensor-parallel part of each stage, in stage order."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self._sending: deque[tuple[Any, Tensor]] = deque()
+
+    def receive(self, hidden: Tensor) -> None:
+        self._group.recv([hidden], self._group.rank() - 1, 0).wait()
+
+    def send(self, hidden: Tensor) -> None:
+        """Return at once, so that this stage can start on the next micro-batch."""
+        self._sending.append((self._group.send([hidden], self._group.rank() + 1, 0), hidden))
+        if len(self._sending) > self._group.size() + 1:  # older than any step still in flight
+            self._sending.popleft()[0].wait()

@@ -1,0 +1,1 @@
+"""The step loop on rank 0, and what runs a step on each rank."""

@@ -1,0 +1,143 @@
+"""How a rank's memory is spent. It needs only the config, so it is known before any download."""
+
+from dataclasses import dataclass, replace
+
+from kvmesh.engine import machine
+from kvmesh.engine.machine import GIB
+from kvmesh.errors import StartupError
+from kvmesh.settings import EngineSettings
+from kvmesh.shapes import ITEM_BYTES, ModelShape, layer_parameters
+
+_PROCESS_BYTES = 400 << 20  # Python, torch and the compiled kernels
+_CUDA_BYTES = 1 << 30  # graphs, cuBLAS and the allocator's slack
+_COMMUNICATOR_BYTES = 100 << 20
+STAGING_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # of each link
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A replica's settings with every `auto` decided."""
+
+    shape: ModelShape  # max_positions is cut to --max-model-len
+    settings: EngineSettings
+    step_tokens: int
+    links: int
+
+    @classmethod
+    def make(cls, shape: ModelShape, settings: EngineSettings, links: int = 0) -> "Plan":
+        settings.layout.check(shape)
+        device = machine.choose_device(settings.device)
+        on_gpu = device == "cuda"
+        dtype, kernels = settings.dtype, settings.kernels
+        if dtype == "auto":
+            half = "float16" if shape.stored_dtype == "float16" else "bfloat16"
+            dtype = half if on_gpu else "float32"
+        if kernels == "auto":
+            kernels = "gpu" if on_gpu else "cpu"
+        if kernels == ("cpu" if on_gpu else "gpu"):
+            raise StartupError(f"--kernels {kernels} cannot run on {device}; use --kernels auto")
+        if settings.deterministic and kernels != "cpu":
+            raise StartupError(
+                f"--deterministic is not supported on the {kernels} kernels; drop it, or use "
+                "--device cpu"
+            )
+        length = settings.max_model_len or shape.max_positions
+        if length > shape.max_positions:
+            raise StartupError(
+                f"--max-model-len {length} exceeds the model's context; use at most "
+                f"{shape.max_positions}"
+            )
+        return cls(
+            replace(shape, max_positions=length),
+            replace(settings, device=device, dtype=dtype, kernels=kernels),
+            settings.max_num_batched_tokens or (4096 if on_gpu else 512),
+            links,
+        )
+
+    @property
+    def step_sequences(self) -> int:
+        settings = self.settings
+        return min(settings.micro_batch_size or 2**31, settings.max_num_seqs, self.step_tokens)
+
+    @property
+    def graph_sizes(self) -> list[int]:
+        """The decode batch sizes that get a CUDA graph. A CPU records any size, unpadded."""
+        if self.settings.kernels != "gpu":
+            return []
+        most = self.step_sequences
+        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most, 64)]
+        return [size for size in sizes if size < most] + [most]
+
+    def check_transport(self, transport: str) -> None:
+        if transport == "nccl" and self.settings.device != "cuda":
+            raise StartupError("--transport nccl needs GPUs; use --transport auto, gloo or grpc")
+
+    def longest_context(self, blocks: int) -> int:
+        return min(self.shape.max_positions, (blocks - 1) * self.settings.block_size)
+
+
+@dataclass(frozen=True)
+class Budget:
+    available: int
+    weights: int
+    working: int
+    block_bytes: int
+    blocks: int
+
+    def describe(self, plan: Plan) -> str:
+        return (
+            f"memory on {plan.settings.device}: {_gib(self.available)} available, "
+            f"{_gib(self.weights)} weights, {_gib(self.working)} working, "
+            f"{_gib(self.blocks * self.block_bytes)} KV cache ({self.blocks} blocks of "
+            f"{plan.settings.block_size}); "
+            f"longest context {plan.longest_context(self.blocks)} tokens"
+        )
+
+
+def budget(plan: Plan, rank: int, available: int) -> Budget:
+    settings, shape = plan.settings, plan.shape
+    shard = settings.layout.shard(shape, rank)
+    on_gpu, item = settings.device == "cuda", ITEM_BYTES[settings.dtype]
+    weight_item = min(item, ITEM_BYTES[shape.stored_dtype]) if settings.kernels == "cpu" else item
+
+    layer = layer_parameters(shape, len(shard.heads), len(shard.kv_heads), len(shard.mlp))
+    tables = min(shard.first + shard.last, 2 - shape.tied)
+    table = len(shard.vocab) * shape.hidden_size
+    weights = (len(shard.layers) * layer + tables * table) * weight_item
+
+    row = 6 * shape.hidden_size + 3 * len(shard.mlp) + 4 * len(shard.heads) * shape.head_size
+    working = 2 * plan.step_tokens * row * (item if on_gpu else 4)  # doubled, for fragmentation
+    logit_rows = sum(plan.graph_sizes) + 3 * plan.step_sequences  # each graph keeps its own
+    working += shard.last * logit_rows * shape.vocab_size * (item if on_gpu else 4)
+    working += shape.max_positions * shape.head_size * 4
+    working += plan.links * STAGING_BYTES[settings.device]
+    communicators = plan.links + (settings.tp > 1) + 2 * (settings.pp > 1)
+    working += _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES if on_gpu else _PROCESS_BYTES
+
+    token = 2 * len(shard.layers) * len(shard.kv_heads) * shape.head_size * item
+    block_bytes = token * settings.block_size
+    fitting = (available - weights - working) // block_bytes
+    if fitting < (settings.kv_blocks or 2):
+        raise _too_little(plan, available, weights + working, block_bytes, fitting)
+    # A CPU's memory is shared with the user's other programs, so the cache takes half the rest.
+    useful = settings.max_num_seqs * -(-shape.max_positions // settings.block_size) + 1
+    blocks = settings.kv_blocks or min(useful, max(2, fitting if on_gpu else fitting // 2))
+    return Budget(available, weights, working, block_bytes, blocks)
+
+
+def _too_little(plan: Plan, available: int, fixed: int, block: int, fitting: int) -> StartupError:
+    wanted = plan.settings.kv_blocks or 2
+    knob = "--gpu-memory-utilization" if plan.settings.device == "cuda" else "--cpu-memory-gib"
+    cure = (
+        f"use --kv-blocks {fitting} or fewer"
+        if fitting >= 2
+        else f"free some, raise {knob}, or use a smaller model, a 16-bit --dtype or fewer replicas"
+    )
+    return StartupError(
+        f"too little memory: a rank needs {_gib(fixed + wanted * block)} for its weights, working "
+        f"memory and {wanted} KV blocks, and has {_gib(available)}; {cure}"
+    )
+
+
+def _gib(count: int) -> str:
+    return f"{count / GIB:.2f} GiB"

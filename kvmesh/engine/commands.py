@@ -1,0 +1,61 @@
+"""The one ordered stream of commands from rank 0 to every rank, and the ranks' reports."""
+
+from msgspec import Struct
+
+from kvmesh.fill import Fill, FillResult
+
+
+class _Message(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class StepShape(Struct, frozen=True, array_like=True):
+    rows: int
+    sequences: int
+    samples: int
+    decodes: int
+    longest_chunk: int
+
+
+class Step(_Message, frozen=True):
+    number: int
+    shape: StepShape
+    inputs: bytes  # int32s, laid out by `packing.py`
+    fed: bool = False  # a negative token -(i + 1) stands for sample i of the step before
+    top_rows: tuple[int, ...] = ()  # samples that want top logprobs
+    exports: tuple[tuple[int, int, int], ...] = ()  # key, start and end of KV to send
+
+
+class BeginFill(_Message, frozen=True):
+    fill: Fill
+
+
+class DropFill(_Message, frozen=True):
+    """Hasten a fill's end. Like any other end, it is reported by `FillEnded`."""
+
+    key: int
+    reason: str
+
+
+class Samples(Struct, frozen=True, array_like=True):
+    tokens: list[int]
+    logprobs: list[float]  # NaN where the logits held one
+    top_ids: list[list[int]]  # one list for each of the step's top_rows
+    top_logprobs: list[list[float]]
+
+
+class StepDone(_Message, frozen=True):
+    number: int
+    samples: Samples | None  # from one rank of the last stage
+
+
+class FillBegan(_Message, frozen=True):
+    key: int
+
+
+class FillEnded(_Message, frozen=True):
+    result: FillResult
+
+
+Command = Step | BeginFill | DropFill
+Report = StepDone | FillBegan | FillEnded

@@ -1,0 +1,41 @@
+"""The engine as asyncio code sees it."""
+
+import itertools
+from collections.abc import Callable
+
+from kvmesh.engine.loop import Engine, Event
+from kvmesh.fill import Destination, Identity
+from kvmesh.request import Request
+
+
+class EngineHandle:
+    """Gives each request a key, and routes the engine's events to whoever added it."""
+
+    def __init__(self, engine: Engine, identity: Identity) -> None:
+        self.engine = engine
+        self.identity = identity
+        self._keys = itertools.count(1)
+        self._listeners: dict[int, Callable[[Event], None]] = {}
+
+    def add(
+        self,
+        request: Request,
+        listener: Callable[[Event], None],
+        fill: bool = False,
+        to: Destination | None = None,
+    ) -> int:
+        request.check(self.identity.vocab_size, self.identity.max_length)
+        key = next(self._keys)
+        self.engine.add(key, request, fill, to)
+        self._listeners[key] = listener
+        return key
+
+    def remove(self, key: int) -> None:
+        """Stop listening to a request, and cancel it if it has not ended."""
+        del self._listeners[key]
+        self.engine.cancel(key)
+
+    def dispatch(self, events: list[Event]) -> None:
+        for event in events:
+            if listener := self._listeners.get(event.key):
+                listener(event)

@@ -1,0 +1,215 @@
+"""Rank 0's loop: take in news, admit, schedule, send the step, commit what every rank has run."""
+
+import math
+import queue
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from kvmesh.engine.commands import (
+    BeginFill,
+    Command,
+    DropFill,
+    FillBegan,
+    FillEnded,
+    Report,
+    Samples,
+    Step,
+    StepDone,
+)
+from kvmesh.engine.packing import Packer
+from kvmesh.errors import Overloaded
+from kvmesh.fill import Destination, Fill, FillResult
+from kvmesh.metrics import WorkerMetrics
+from kvmesh.request import Output, Request, Token
+from kvmesh.scheduler.scheduler import Scheduler
+from kvmesh.scheduler.sequence import Chunk, Sequence
+
+MAX_WAITING = 4096
+
+Event = Output | FillBegan | FillResult  # those of a fill come once every rank has reported
+
+
+class Load(NamedTuple):
+    running: int = 0
+    waiting: int = 0
+    blocks_used: int = 0
+
+
+@dataclass
+class _StepInFlight:
+    step: Step
+    chunks: list[Chunk]
+    reports: int = 0
+    samples: Samples | None = None
+
+
+@dataclass
+class _OpenFill:
+    sequence: Sequence
+    began: int = 0
+    results: list[FillResult] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The replica as the loop sees it. `send` gives a command to every rank, in order."""
+
+    count: int
+    send: Callable[[Command], None]
+
+
+class Engine:
+    """`turn` belongs to one thread. The other public methods may be called from any."""
+
+    def __init__(
+        self, scheduler: Scheduler, packer: Packer, ranks: Ranks, metrics: WorkerMetrics
+    ) -> None:
+        self.load = Load()
+        self._scheduler = scheduler
+        self._packer = packer
+        self._ranks = ranks
+        self._metrics = metrics
+        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # see `add`
+        self._sequences: dict[int, Sequence] = {}
+        self._destinations: dict[int, Destination] = {}
+        self._fills: dict[int, _OpenFill] = {}
+        self._steps: deque[_StepInFlight] = deque()
+        self._number = 0
+        self._events: list[Event] = []
+
+    @property
+    def busy(self) -> bool:
+        """Whether some rank owes a step."""
+        return bool(self._steps)
+
+    def add(
+        self, key: int, request: Request, fill: bool = False, to: Destination | None = None
+    ) -> None:
+        """With `fill`, its prompt's KV is to be received, or sent `to` another replica."""
+        if self._inbox.qsize() + self.load.waiting >= MAX_WAITING:
+            raise Overloaded(f"{MAX_WAITING} requests are waiting for this worker; retry later")
+        self._inbox.put(partial(self._add, Sequence(key, request, fill), to))
+
+    def cancel(self, key: int) -> None:
+        self._inbox.put(partial(self._cancel, key))
+
+    def drop_fill(self, key: int, reason: str) -> None:
+        """Give up on a hand-off. The request goes on, and computes its prompt here."""
+        self._inbox.put(partial(self._drop_fill, key, reason))
+
+    def report(self, report: Report) -> None:
+        self._inbox.put(partial(self._on_report, report))
+
+    def turn(self, publish: Callable[[list[Event]], object]) -> None:
+        """Handle all news and publish what follows from it, then send a step or wait for news."""
+        while not self._inbox.empty():
+            self._inbox.get()()
+        for sequence in self._scheduler.admit():
+            if sequence.fill:
+                self._begin_fill(sequence)
+        scheduler, chunks = self._scheduler, []
+        preemptions = scheduler.preemptions
+        if self._inbox.empty() and len(self._steps) < scheduler.limits.steps_in_flight:
+            chunks = scheduler.schedule()
+        if preempted := scheduler.preemptions - preemptions:
+            self._metrics.preemptions.inc(preempted)
+        self.load = Load(len(scheduler.running), len(scheduler.waiting), scheduler.pages.used)
+        events, self._events = self._events, []
+        if events:
+            publish(events)
+        if chunks:
+            self._number += 1
+            self._steps.append(_StepInFlight(self._packer.pack(self._number, chunks), chunks))
+            self._ranks.send(self._steps[-1].step)
+        elif not events and not preempted:
+            try:
+                self._inbox.get(timeout=1)()
+            except queue.Empty:
+                return
+
+    def _add(self, sequence: Sequence, destination: Destination | None) -> None:
+        self._sequences[sequence.key] = sequence
+        if destination:
+            self._destinations[sequence.key] = destination
+        self._scheduler.add(sequence)
+
+    def _cancel(self, key: int) -> None:
+        if sequence := self._sequences.pop(key, None):
+            self._destinations.pop(key, None)
+            self._scheduler.cancel(sequence)
+            self._drop_fill(key, "the request was cancelled")
+
+    def _begin_fill(self, sequence: Sequence) -> None:
+        self._fills[sequence.key] = _OpenFill(sequence)
+        destination = self._destinations.pop(sequence.key, None)
+        fill = Fill(sequence.key, 0, sequence.fill_end, tuple(sequence.blocks), destination)
+        self._ranks.send(BeginFill(fill))
+
+    def _drop_fill(self, key: int, reason: str) -> None:
+        if key in self._fills:
+            self._ranks.send(DropFill(key, reason))
+
+    def _on_report(self, report: Report) -> None:
+        if isinstance(report, StepDone):
+            flight = self._steps[report.number - self._steps[0].step.number]
+            flight.reports += 1
+            flight.samples = flight.samples or report.samples
+            while self._steps and self._steps[0].reports == self._ranks.count:
+                self._commit(self._steps.popleft())
+        elif isinstance(report, FillBegan):
+            self._fills[report.key].began += 1
+            if self._fills[report.key].began == self._ranks.count:
+                self._events.append(report)
+        elif isinstance(report, FillEnded):
+            self._on_fill_result(report.result)
+
+    def _on_fill_result(self, result: FillResult) -> None:
+        fill = self._fills[result.key]
+        fill.results.append(result)
+        errors = [result.error for result in fill.results if result.error]
+        if len(fill.results) < self._ranks.count:
+            if errors == [result.error]:
+                self._drop_fill(result.key, result.error)
+            return
+        del self._fills[result.key]
+        if not fill.sequence.done:
+            (self._metrics.handoff_failures if errors else self._metrics.handoffs).inc()
+            self._events.append(FillResult(result.key, errors[0] if errors else ""))
+        self._scheduler.end_fill(fill.sequence, succeeded=not errors)
+        if fill.sequence.done:
+            self._sequences.pop(result.key, None)
+
+    def _commit(self, flight: _StepInFlight) -> None:
+        tokens = iter(_tokens(flight.step, flight.samples) if flight.samples else ())
+        prompt_tokens = generated = 0
+        for chunk in flight.chunks:
+            sequence = chunk.sequence
+            prompt_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
+            token = next(tokens) if chunk.samples else None
+            if token is None or sequence.done or sequence.sampling is None:
+                self._scheduler.commit(chunk, None)
+            elif math.isnan(token.logprob):
+                self._cancel(sequence.key)
+                self._scheduler.commit(chunk, None)
+                error = "the model's logits were not finite; try --dtype float32"
+                self._events.append(Output(sequence.key, error=error))
+            else:
+                generated += 1
+                if token.top:
+                    token = token._replace(top=token.top[: sequence.sampling.top_logprobs])
+                reason = self._scheduler.commit(chunk, token.id)
+                self._events.append(Output(sequence.key, (token,), reason))
+                if reason:
+                    del self._sequences[sequence.key]
+        self._metrics.prompt_tokens.inc(prompt_tokens)
+        self._metrics.generated_tokens.inc(generated)
+
+
+def _tokens(step: Step, samples: Samples) -> list[Token]:
+    tokens = list(map(Token, samples.tokens, samples.logprobs))
+    for row, ids, values in zip(step.top_rows, samples.top_ids, samples.top_logprobs, strict=True):
+        tokens[row] = tokens[row]._replace(top=tuple(zip(ids, values, strict=True)))
+    return tokens

@@ -1,0 +1,156 @@
+"""Admission, batching and preemption.
+
+There are no phases. In each step, sequences' computed tokens catch up with their known tokens under
+one budget, which gives both continuous batching and chunked prefill.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from operator import attrgetter
+
+from kvmesh.request import FinishReason
+from kvmesh.scheduler.pages import PagePool
+from kvmesh.scheduler.sequence import Chunk, Sequence
+
+
+@dataclass(frozen=True)
+class Limits:
+    blocks: int
+    block_size: int
+    max_sequences: int
+    max_step_tokens: int
+    stages: int = 1
+    micro_batch_size: int | None = None
+    look_ahead: bool = False  # a step may use a token that the step before it has yet to report
+
+    @property
+    def steps_in_flight(self) -> int:
+        return self.stages + (self.look_ahead or self.stages > 1)
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.pages = PagePool(limits.blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[int, Sequence] = {}  # all that hold blocks, oldest first
+        self.preemptions = 0
+        self._step = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def admit(self) -> list[Sequence]:
+        """Give waiting sequences, in order, the blocks for all their known tokens."""
+        admitted = []
+        while self.waiting and len(self.running) < self.limits.max_sequences:
+            sequence = self.waiting[0]
+            needed = -(-len(sequence.tokens) // self.limits.block_size)
+            # Leave each running sequence a block to grow into, or the newcomer would soon be out.
+            spare = len(self.running) if sequence.sampling else 0
+            if needed + spare > self.pages.free:
+                break
+            sequence.blocks.extend(self.pages.take(needed))
+            self.running[sequence.key] = self.waiting.popleft()
+            admitted.append(sequence)
+        return admitted
+
+    def schedule(self) -> list[Chunk]:
+        """The next step: single tokens first, so that no prompt can crowd out a live stream."""
+        self._step += 1
+        singles, prompts = self._runnable()
+        budget, seats = self.limits.max_step_tokens, self._seats()
+        room = min(budget, seats) - bool(prompts and min(budget, seats) > 1)
+        if len(singles) > room:
+            singles = sorted(singles, key=attrgetter("last_step"))[:room]  # take turns
+        chunks = [self._take(sequence, 1) for sequence in singles]
+        budget -= len(chunks)
+        for sequence in prompts[: seats - len(chunks)]:
+            if count := min(budget, len(sequence.tokens) - sequence.computed):
+                chunks.append(self._take(sequence, count))
+                budget -= count
+        return chunks
+
+    def commit(self, chunk: Chunk, token: int | None) -> FinishReason | None:
+        """Record that every rank has run a chunk, and the token if it sampled one."""
+        sequence, reason = chunk.sequence, None
+        sequence.steps -= 1
+        sequence.unsampled -= chunk.samples
+        if token is not None and not sequence.done:
+            sequence.tokens.append(token)
+            reason = sequence.finish_reason()
+            sequence.done = reason is not None
+        self._release_if_done(sequence)
+        return reason
+
+    def end_fill(self, sequence: Sequence, succeeded: bool) -> None:
+        """Record that no rank will touch its pages for the hand-off again."""
+        sequence.fill = False
+        if not sequence.sampling:
+            sequence.done = True
+        elif succeeded:
+            sequence.computed = sequence.fill_end
+        self._release_if_done(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        sequence.done = True
+        if sequence.key in self.running:
+            self._release_if_done(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def _runnable(self) -> tuple[list[Sequence], list[Sequence]]:
+        """The sequences with one token to compute and those with more, with blocks to write to."""
+        singles, prompts = [], []
+        block_size, look_ahead = self.limits.block_size, self.limits.look_ahead
+        for sequence in list(self.running.values()):
+            if sequence.done or not sequence.blocks or (sequence.fill and sequence.sampling):
+                continue
+            known = len(sequence.tokens) + sequence.unsampled
+            if sequence.unsampled and not (look_ahead and known < sequence.length_limit):
+                continue
+            if known > len(sequence.blocks) * block_size and not self._grow(sequence):
+                break  # younger sequences rest too, so that their steps end and one can give way
+            if known - sequence.computed == 1:
+                singles.append(sequence)
+            elif known > sequence.computed:
+                prompts.append(sequence)
+        return singles, prompts
+
+    def _seats(self) -> int:
+        """Spread the sequences over the stages, so that each stage always has a micro-batch."""
+        return self.limits.micro_batch_size or -(-len(self.running) // self.limits.stages)
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Add a block, taking them from the youngest sequence if none is free."""
+        if not self.pages.free:
+            victim = next(other for other in reversed(self.running.values()) if not other.fill)
+            if victim.steps:
+                return False
+            self._free(victim)
+            victim.computed = 0
+            self.waiting.appendleft(victim)
+            self.preemptions += 1
+            if victim is sequence:
+                return False
+        sequence.blocks.extend(self.pages.take(1))
+        return True
+
+    def _take(self, sequence: Sequence, count: int) -> Chunk:
+        start = sequence.computed
+        sequence.computed += count
+        samples = sequence.sampling is not None and sequence.computed >= len(sequence.tokens)
+        sequence.unsampled += samples
+        sequence.steps += 1
+        sequence.last_step = self._step
+        return Chunk(sequence, start, sequence.computed, samples)
+
+    def _release_if_done(self, sequence: Sequence) -> None:
+        """A page outlives each step and each fill that names it."""
+        if sequence.done and not sequence.steps and not sequence.fill:
+            self._free(sequence)
+
+    def _free(self, sequence: Sequence) -> None:
+        self.pages.give_back(sequence.blocks)
+        del sequence.blocks[:]
+        del self.running[sequence.key]

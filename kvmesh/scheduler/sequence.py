@@ -1,0 +1,46 @@
+"""One request's state in the scheduler."""
+
+from array import array
+from typing import NamedTuple
+
+from kvmesh.request import FinishReason, Request
+
+
+class Sequence:
+    __slots__ = (
+        "blocks", "computed", "done", "fill", "key", "last_step", "length_limit", "prompt_length",
+        "sampling", "steps", "tokens", "unsampled",
+    )  # fmt: skip
+
+    def __init__(self, key: int, request: Request, fill: bool = False) -> None:
+        self.key = key
+        self.sampling = request.sampling  # None: its KV is computed only to be sent
+        self.tokens = list(request.prompt)
+        self.prompt_length = len(request.prompt)
+        self.length_limit = self.prompt_length + (self.sampling.max_tokens if self.sampling else 0)
+        self.blocks = array("i")
+        self.computed = 0  # tokens whose KV is written, or will be by a step in flight
+        self.unsampled = 0  # tokens that steps in flight will sample
+        self.steps = 0  # steps in flight that name its blocks
+        self.last_step = 0
+        self.fill = fill  # its KV is to be sent or received, and that has not ended
+        self.done = False
+
+    @property
+    def fill_end(self) -> int:
+        """The decode worker runs the prompt's last token itself, to sample from it."""
+        return self.prompt_length - 1 if self.sampling else self.prompt_length
+
+    def finish_reason(self) -> FinishReason | None:
+        if self.sampling and self.tokens[-1] in self.sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.length_limit else None
+
+
+class Chunk(NamedTuple):
+    """The tokens of one sequence that a step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool

@@ -1,0 +1,123 @@
+"""On rank 0: one router's requests, from their arrival to their last token."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvmesh.decode.lease import hold_lease
+from kvmesh.engine.commands import FillBegan
+from kvmesh.engine.handle import EngineHandle
+from kvmesh.engine.loop import Event
+from kvmesh.errors import InvalidRequest, RequestError, Unavailable
+from kvmesh.fill import FillResult
+from kvmesh.logs import log
+from kvmesh.request import Output, Request, SamplingParams
+from kvmesh.v1 import inference_pb2, worker_pb2
+
+_FINISH_REASONS = {
+    None: inference_pb2.FINISH_REASON_UNSPECIFIED,
+    "stop": inference_pb2.FINISH_REASON_STOP,
+    "length": inference_pb2.FINISH_REASON_LENGTH,
+}
+
+
+@dataclass
+class _Job:
+    handle: EngineHandle
+    request: Request
+    prefill_address: str
+    key: int = 0
+    lease: asyncio.Task[None] | None = None
+    filled: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def end_lease(self) -> None:
+        """After a success it is left to finish, so that the prefill worker sees one too."""
+        if self.lease and not self.filled.is_set():
+            self.lease.cancel()
+
+
+class Session:
+    """Outputs gather in one message until the stream takes it, so a step costs one write."""
+
+    def __init__(self) -> None:
+        self.has_news = asyncio.Event()
+        self._response = worker_pb2.SessionResponse()
+        self._jobs: dict[int, _Job] = {}
+        self._leases: set[asyncio.Task[None]] = set()  # the event loop's references are weak
+
+    def take(self) -> worker_pb2.SessionResponse:
+        self.has_news.clear()
+        response, self._response = self._response, worker_pb2.SessionResponse()
+        return response
+
+    def start(self, start: worker_pb2.Start, handle: EngineHandle | None) -> None:
+        try:
+            if handle is None:
+                raise Unavailable("this worker is not a ready decode worker")
+            if start.number in self._jobs:
+                raise InvalidRequest(f"request number {start.number} is in use")
+            job = _Job(handle, _request(start), start.prefill_address)
+            fill = bool(start.prefill_address) and len(start.prompt) > 1
+            job.key = handle.add(job.request, partial(self._on_event, start.number, job), fill)
+            self._jobs[start.number] = job
+        except RequestError as error:
+            self._fail(start.number, error)
+
+    def cancel(self, number: int) -> None:
+        if job := self._jobs.pop(number, None):
+            job.handle.remove(job.key)
+            job.end_lease()
+
+    def close(self) -> None:
+        for number in list(self._jobs):
+            self.cancel(number)
+
+    def _on_event(self, number: int, job: _Job, event: Event) -> None:
+        if isinstance(event, Output):
+            self._on_output(number, event)
+        elif isinstance(event, FillBegan):
+            lease = hold_lease(job.handle, job.key, job.request, job.prefill_address, job.filled)
+            job.lease = asyncio.create_task(lease)
+            self._leases.add(job.lease)
+            job.lease.add_done_callback(self._leases.discard)
+        elif isinstance(event, FillResult) and event.error:
+            log.warning("hand-off of %s failed, so it runs here: %s", job.request.id, event.error)
+            job.end_lease()
+        else:
+            job.filled.set()
+
+    def _on_output(self, number: int, output: Output) -> None:
+        if output.error:
+            self._fail(number, RequestError(output.error))
+            return
+        sent = self._response.outputs.add(
+            number=number, finish_reason=_FINISH_REASONS[output.finish_reason]
+        )
+        for token in output.tokens:
+            sent.token_ids.append(token.id)
+            sent.logprobs.append(token.logprob)
+            for candidate, logprob in token.top:
+                sent.top_ids.append(candidate)
+                sent.top_logprobs.append(logprob)
+        self.has_news.set()
+        if output.finish_reason:
+            self.cancel(number)
+
+    def _fail(self, number: int, error: RequestError) -> None:
+        self._response.outputs.add(number=number, error=str(error), error_code=error.grpc_code)
+        self.has_news.set()
+        self.cancel(number)
+
+
+def _request(start: worker_pb2.Start) -> Request:
+    sampling = SamplingParams(
+        max_tokens=start.max_tokens,
+        temperature=start.temperature,
+        top_k=start.top_k,
+        top_p=start.top_p,
+        min_p=start.min_p,
+        seed=start.seed,
+        stop_token_ids=frozenset(start.stop_token_ids),
+        top_logprobs=start.top_logprobs,
+    )
+    return Request(start.request_id, list(start.prompt), sampling, start.cache_salt)

@@ -1,0 +1,1 @@
+"""The side of a hand-off that computes KV and sends it."""

@@ -1,0 +1,54 @@
+"""On each rank: hands each layer's new KV to the links that lead to the ranks that need it."""
+
+from kvmesh.fill import Destination, Fill
+from kvmesh.kernels.streams import Mark
+from kvmesh.shapes import Layout, ModelShape
+from kvmesh.transfer.options import LinkOptions
+from kvmesh.transfer.plan import Piece, Route, plan
+from kvmesh.transfer.sender import Parcel, Sender
+
+
+class Exporter:
+    def __init__(self, shape: ModelShape, layout: Layout, options: LinkOptions) -> None:
+        self._shape = shape
+        self._layout = layout
+        self._rank = options.rank
+        self._options = options
+        self._pages = options.pages
+        self._links: dict[tuple[str, int], Sender] = {}  # by worker and rank, least recent first
+        self._fills: dict[int, list[tuple[int, Route, Sender]]] = {}
+
+    def begin(self, fill: Fill, to: Destination) -> None:
+        self._fills = {key: self._fills[key] for key in filter(self._pages.is_open, self._fills)}
+        routes = [r for r in plan(self._shape, self._layout, to.layout) if r.source == self._rank]
+        tokens = range(fill.start, fill.end)
+        self._pages.begin(fill, sum(Piece(tokens, r.layers, r.heads).cells for r in routes))
+        self._fills[fill.key] = []
+        for route in routes:
+            link = self._link(to, route.destination, fill.key)
+            if link is None:
+                self._pages.fail(fill.key, "every link is in use; raise --max-links")
+                return
+            self._fills[fill.key].append((to.key, route, link))
+
+    def on_kv(self, exports: tuple[tuple[int, int, int], ...], layer: int) -> None:
+        written = Mark(self._pages.device)
+        for key, start, end in exports:
+            for remote_key, route, link in self._fills[key] if self._pages.is_open(key) else ():
+                if layer in route.layers:
+                    piece = Piece(range(start, end), range(layer, layer + 1), route.heads)
+                    link.send(Parcel(key, remote_key, piece, written))
+
+    def _link(self, to: Destination, rank: int, key: int) -> Sender | None:
+        """A link with this fill attached, opened now if need be."""
+        link = self._links.pop((to.worker_id, rank), None)
+        if link is None or not link.attach(key):
+            self._links = {peer: other for peer, other in self._links.items() if not other.closed}
+            full = len(self._links) >= self._options.max_links
+            if full and not any(other.close_if_idle() for other in self._links.values()):
+                return None
+            link = Sender(to.worker_id, to.link_addresses[rank], self._options)
+            if not link.attach(key):
+                self._pages.fail(key, link.closed)
+        self._links[to.worker_id, rank] = link
+        return link

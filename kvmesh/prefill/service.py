@@ -1,0 +1,54 @@
+"""On rank 0: the Prefill call, which holds a prompt's pages for as long as it lasts."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+
+from kvmesh.engine.handle import EngineHandle
+from kvmesh.engine.loop import Event
+from kvmesh.errors import InvalidRequest, StartupError, Unavailable
+from kvmesh.fill import Destination, FillResult
+from kvmesh.network import split_address
+from kvmesh.request import Request
+from kvmesh.shapes import Layout, ModelShape
+from kvmesh.v1.worker_pb2 import PrefillRequest, PrefillResponse
+
+_PROGRESS_SECONDS = 0.25
+
+
+async def prefill(
+    call: PrefillRequest, handle: EngineHandle, shape: ModelShape, progress: Callable[[], int]
+) -> AsyncGenerator[PrefillResponse, None]:
+    if call.fingerprint != handle.identity.fingerprint:
+        raise InvalidRequest(
+            "the workers differ in version, model, weights, --dtype or --block-size"
+        )
+    ended: asyncio.Future[FillResult] = asyncio.get_running_loop().create_future()
+
+    def listen(event: Event) -> None:
+        if isinstance(event, FillResult):
+            ended.set_result(event)
+
+    request = Request(call.request_id, list(call.tokens), None, call.cache_salt)
+    key = handle.add(request, listen, fill=True, to=_destination(call, shape))
+    try:
+        while not ended.done():
+            yield PrefillResponse(progress=progress())
+            await asyncio.wait([ended], timeout=_PROGRESS_SECONDS)
+        if ended.result().error:
+            raise Unavailable(ended.result().error)
+    finally:
+        handle.remove(key)
+
+
+def _destination(call: PrefillRequest, shape: ModelShape) -> Destination:
+    """Checked here, where a fault costs one call and not the ranks."""
+    layout = Layout(call.tp, call.pp)
+    try:
+        if call.pp < 1 or len(call.link_addresses) != layout.ranks:
+            raise ValueError("each rank needs one link address")
+        layout.check(shape)
+        for address in call.link_addresses:
+            split_address(address)
+    except (StartupError, ValueError) as error:
+        raise InvalidRequest(f"bad destination: {error}") from None
+    return Destination(call.worker_id, call.fill, layout, tuple(call.link_addresses))

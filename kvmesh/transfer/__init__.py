@@ -1,0 +1,1 @@
+"""Moving KV between the ranks of two replicas."""

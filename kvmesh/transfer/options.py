@@ -1,0 +1,24 @@
+"""What both ends of a rank's links are given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvmesh.fill import Counted, LinkRate
+from kvmesh.transfer.pages import FillPages
+
+
+@dataclass(frozen=True)
+class LinkOptions:
+    worker_id: str
+    rank: int
+    pages: FillPages
+    transports: tuple[str, ...]
+    max_links: int
+    staging_bytes: int
+    report: Callable[[Counted | LinkRate], None]
+
+    def staging(self) -> Tensor:
+        return torch.zeros(self.staging_bytes, dtype=torch.uint8, device=self.pages.device)

@@ -1,0 +1,50 @@
+"""Which layers and KV heads go from which rank to which. A pure function of two layouts."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kvmesh.shapes import Layout, ModelShape
+
+
+@dataclass(frozen=True)
+class Route:
+    source: int
+    destination: int
+    layers: range
+    heads: range
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A box of one fill's KV, in the whole model's coordinates."""
+
+    tokens: range
+    layers: range
+    heads: range
+
+    @property
+    def cells(self) -> int:
+        """Each cell is one head's K and V for one token in one layer."""
+        return len(self.tokens) * len(self.layers) * len(self.heads)
+
+
+@lru_cache(maxsize=64)
+def plan(shape: ModelShape, source: Layout, destination: Layout) -> tuple[Route, ...]:
+    """Each destination rank gets each of its cells once. Ranks with copies share the sending."""
+    holders = defaultdict(list)
+    for rank in range(source.ranks):
+        shard = source.shard(shape, rank)
+        holders[shard.layers, shard.kv_heads].append(rank)
+    routes = []
+    for rank in range(destination.ranks):
+        shard = destination.shard(shape, rank)
+        for (layers, heads), copies in holders.items():
+            layers, heads = overlap(layers, shard.layers), overlap(heads, shard.kv_heads)
+            if layers and heads:
+                routes.append(Route(copies[rank % len(copies)], rank, layers, heads))
+    return tuple(routes)
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))

@@ -1,0 +1,134 @@
+"""The receiving end of a rank's links: a gRPC server with a thread for each."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import grpc
+from torch import Tensor
+
+from kvmesh.fill import Counted, LinkRate
+from kvmesh.kernels.groups import host_store
+from kvmesh.kernels.streams import own_stream
+from kvmesh.logs import log
+from kvmesh.network import GRPC_OPTIONS, join_address
+from kvmesh.transfer import control
+from kvmesh.transfer.carriers import RECEIVER, Carrier, GrpcCarrier, join_group
+from kvmesh.transfer.control import LinkError, Mailbox
+from kvmesh.transfer.options import LinkOptions
+from kvmesh.transfer.plan import Piece
+from kvmesh.v1.worker_pb2 import CarryRequest, CarryResponse, Grant, Open, Opened
+from kvmesh.v1.worker_pb2_grpc import add_LinkServicer_to_server
+
+
+class Receiver:
+    """`wants` says whether to grant a piece of a fill."""
+
+    def __init__(
+        self, host: str, options: LinkOptions, wants: Callable[[int, Piece], bool]
+    ) -> None:
+        self._options = options
+        self._wants = wants
+        self._places = threading.Semaphore(options.max_links)
+        threads = options.max_links + 4  # a few more, to refuse with a reason
+        self._server = grpc.server(
+            ThreadPoolExecutor(threads, "link-receiver"),
+            options=GRPC_OPTIONS,
+            maximum_concurrent_rpcs=threads,
+        )
+        add_LinkServicer_to_server(self, self._server)
+        self.port = self._server.add_insecure_port(join_address(host, 0))
+        self._server.start()
+
+    def close(self) -> None:
+        self._server.stop(0)
+
+    def Carry(
+        self, requests: Iterator[CarryRequest], context: grpc.ServicerContext
+    ) -> Iterator[CarryResponse]:
+        incoming = Mailbox.of(requests)
+        try:
+            with ExitStack() as cleanup, own_stream(self._options.pages.device):
+                cleanup.callback(incoming.close)
+                opening = incoming.get(control.PIECE_SECONDS).open
+                self._admit(opening)
+                cleanup.callback(self._places.release)
+                store = None
+                if opening.transport != "grpc":
+                    store = host_store(opening.host, control.OPEN_SECONDS)
+                port = store.port if store else 0
+                size = min(opening.staging_bytes, self._options.staging_bytes)
+                yield CarryResponse(opened=Opened(store_port=port, staging_bytes=size))
+                carrier: Carrier = GrpcCarrier(RECEIVER, incoming)
+                if store:
+                    device = self._options.pages.device
+                    carrier = join_group(
+                        opening.transport, RECEIVER, lambda: store, opening.host, device
+                    )
+                cleanup.callback(carrier.close)
+                meter = cleanup.enter_context(closing(_Meter(opening, self._options)))
+                yield from self._receive(incoming, carrier, self._options.staging()[:size], meter)
+        except Exception as error:
+            log.warning("a link from %s failed: %s", context.peer(), control.describe(error))
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, control.describe(error))
+
+    def _admit(self, opening: Open) -> None:
+        if opening.worker_id != self._options.worker_id:
+            raise LinkError(f"this is {self._options.worker_id}, not {opening.worker_id}")
+        if opening.transport not in self._options.transports:
+            raise LinkError(
+                f"the receiver takes {' or '.join(self._options.transports)}, not "
+                f"{opening.transport}; give both workers the same --transport"
+            )
+        if not self._places.acquire(timeout=1):  # a link that it replaces may still be closing
+            raise LinkError(f"the receiver has {self._options.max_links} links; raise --max-links")
+
+    def _receive(
+        self, incoming: Mailbox, carrier: Carrier, staging: Tensor, meter: "_Meter"
+    ) -> Iterator[CarryResponse]:
+        pages = self._options.pages
+        for sequence, request in zip(itertools.count(1), incoming.drain()):
+            announce, key = request.announce, request.announce.fill
+            piece = Piece(
+                range(announce.token_start, announce.token_end),
+                range(announce.layer_start, announce.layer_end),
+                range(announce.head_start, announce.head_end),
+            )
+            probe = key == control.PROBE
+            size = len(staging) if probe else piece.cells * pages.cell_bytes
+            if announce.sequence != sequence or not 0 < size == announce.size_bytes <= len(staging):
+                raise LinkError(f"announcement {sequence} is out of order, or of the wrong size")
+            granted = probe or self._wants(key, piece)
+            try:
+                began = time.perf_counter()
+                yield CarryResponse(grant=Grant(sequence=sequence, granted=granted))
+                if granted:
+                    carrier.move(staging[:size])  # even if the fill is dropped by now
+                    if 2 * size > len(staging):  # a small piece would show latency, not rate
+                        meter.add(size / (time.perf_counter() - began))
+                if granted and not probe:
+                    self._options.report(Counted("received_bytes", size))
+                    if pages.scatter(key, piece, staging[:size]):
+                        pages.moved(key, piece)
+            except BaseException as error:
+                pages.fail(key, f"its link failed: {control.describe(error)}")
+                raise
+
+
+class _Meter:
+    """A link's rate, as a moving average."""
+
+    def __init__(self, opening: Open, options: LinkOptions) -> None:
+        self._names = opening.source_id, f"{opening.source_rank}-{options.rank}", opening.transport
+        self._report = options.report
+        self._rate = 0.0
+
+    def add(self, rate: float) -> None:
+        self._rate = 0.75 * self._rate + 0.25 * rate if self._rate else rate
+        self._report(LinkRate(*self._names, self._rate))
+
+    def close(self) -> None:
+        self._report(LinkRate(*self._names, 0))

@@ -1,0 +1,1 @@
+"""One replica: its ranks, the stream between them, and its gRPC server."""

@@ -1,0 +1,123 @@
+"""Bringing one rank up: device, memory budget, process groups, weights and warm-up."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch.distributed import PrefixStore, Store
+
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.engine import machine
+from kvmesh.engine.budget import Plan, budget
+from kvmesh.engine.runner import Runner
+from kvmesh.engine.warm_up import warm_up_steps
+from kvmesh.errors import StartupError
+from kvmesh.kernels import load_ops
+from kvmesh.kernels.groups import new_group
+from kvmesh.kernels.ops import Ops
+from kvmesh.logs import log, with_progress
+from kvmesh.models.decoder import Decoder
+from kvmesh.models.parallel import Pipeline, TensorGroup
+from kvmesh.models.sources import Dummy, Safetensors, Source
+from kvmesh.models.weights import Weights
+
+START_SECONDS = 4 * 3600  # for the slowest rank's download; a rank that dies is noticed at once
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a rank stands in its replica."""
+
+    rank: int
+    size: int
+    store: Store
+    host: str = "127.0.0.1"  # that the replica's other ranks reach it on
+    on_many_nodes: bool = False  # under torchrun, which says who shares this node
+
+    def local(self) -> tuple[int, int]:
+        """Its rank among the replica's ranks on this node, and their number."""
+        if self.on_many_nodes:
+            return int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+        return self.rank, self.size
+
+    def exchange(self, name: str, value: Any) -> list[Any]:
+        """Every rank's value, once every rank has given one."""
+        self.store.set(f"{name}/{self.rank}", json.dumps(value))
+        return [json.loads(self.store.get(f"{name}/{rank}")) for rank in range(self.size)]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    runner: Runner
+    blocks: int
+    fingerprint: str
+
+
+def load(model: str, plan: Plan, place: Place) -> Loaded:
+    settings, shape = plan.settings, plan.shape
+    local_rank, local_ranks = place.local()
+    device = _device(plan, local_rank, local_ranks)
+    own = budget(plan, place.rank, _available(plan, device, local_ranks))
+    log.info("rank %d %s", place.rank, own.describe(plan))
+    blocks = min(place.exchange("blocks", own.blocks))
+
+    threads = settings.threads or max(1, machine.cores() // local_ranks)
+    torch.set_num_threads(threads)
+    ops = load_ops(settings.kernels, device, getattr(torch, settings.dtype), threads)
+    source: Source = Dummy(getattr(torch, shape.stored_dtype), device)
+    if settings.load_format != "dummy":
+        source = Safetensors(Checkpoint.open(model))
+    shard = settings.layout.shard(shape, place.rank)
+    weights = Weights(source, shape, shard, ops)
+    place.exchange("downloaded", True)
+    tensor_group, pipeline = _groups(plan, place, ops)
+    runner = Runner(plan, Decoder(shape, shard, weights, ops, tensor_group), blocks, pipeline)
+    checksums = {
+        k: v for part in place.exchange("sums", weights.checksums) for k, v in part.items()
+    }
+    if settings.kernels == "cpu":
+        torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
+
+    doing = "compiling kernels and warming up (slow on the first start only)"
+    for step in with_progress(warm_up_steps(plan, blocks), doing):
+        runner.launch(step, lambda layer: None).wait()
+    runner.warm_up_transfers()
+    described = shape.digest(), sum(checksums.values()) % 2**64, settings.dtype, settings.block_size
+    return Loaded(runner, blocks, hashlib.sha256(repr(described).encode()).hexdigest()[:32])
+
+
+def _device(plan: Plan, local_rank: int, local_ranks: int) -> torch.device:
+    if plan.settings.device == "cpu":
+        return torch.device("cpu")
+    machine.check_gpus(plan.shape, plan.settings.first_gpu, local_ranks)
+    device = torch.device("cuda", plan.settings.first_gpu + local_rank)
+    if torch.cuda.get_device_capability(device) < (8, 0):
+        name = torch.cuda.get_device_name(device)
+        raise StartupError(f"{name} is older than sm_80; use an Ampere or later, or --device cpu")
+    torch.cuda.set_device(device)
+    return device
+
+
+def _available(plan: Plan, device: torch.device, local_ranks: int) -> int:
+    settings = plan.settings
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return min(free, int(total * settings.gpu_memory_utilization))
+    if settings.cpu_memory_gib:
+        return int(settings.cpu_memory_gib * machine.GIB)
+    return machine.free_memory() // local_ranks + psutil.Process().memory_info().rss
+
+
+def _groups(plan: Plan, place: Place, ops: Ops) -> tuple[TensorGroup, Pipeline | None]:
+    def group(name: str, rank: int, size: int) -> Any:
+        store = PrefixStore(name, place.store)
+        return new_group(store, rank, size, ops.device, place.host, START_SECONDS)
+
+    tp, pp = plan.settings.tp, plan.settings.pp
+    stage, tp_rank = divmod(place.rank, tp)
+    tensor_group = TensorGroup(ops, group(f"stage{stage}", tp_rank, tp) if tp > 1 else None)
+    return tensor_group, Pipeline(group(f"part{tp_rank}", stage, pp)) if pp > 1 else None

@@ -1,0 +1,94 @@
+"""What every rank does with rank 0's commands."""
+
+import queue
+import threading
+from collections.abc import Callable
+from functools import partial
+
+from kvmesh.decode.importer import Importer
+from kvmesh.engine.budget import STAGING_BYTES
+from kvmesh.engine.commands import BeginFill, Command, FillBegan, FillEnded, Step, StepDone
+from kvmesh.engine.runner import Pending
+from kvmesh.errors import first_line
+from kvmesh.fill import Counted, LinkRate
+from kvmesh.network import is_wildcard
+from kvmesh.prefill.exporter import Exporter
+from kvmesh.transfer.carriers import transports
+from kvmesh.transfer.options import LinkOptions
+from kvmesh.transfer.pages import FillPages
+from kvmesh.transfer.receiver import Receiver
+from kvmesh.worker.loading import Place, load
+from kvmesh.worker.messages import Failed, FromRank, Setup
+
+
+class Rank:
+    def __init__(self, setup: Setup, place: Place, report: Callable[[FromRank], None]) -> None:
+        plan, layout = setup.plan, setup.plan.settings.layout
+        loaded = load(setup.model, plan, place)
+        self.blocks, self.fingerprint = loaded.blocks, loaded.fingerprint
+        self.progress = 0  # grows with each layer, step and piece
+        self._runner = runner = loaded.runner
+        self._report = report
+        device, shard = runner.ops.device, layout.shard(plan.shape, place.rank)
+        self._pages = FillPages(runner.ops, runner.cache, shard, lambda end: report(FillEnded(end)))
+        options = LinkOptions(
+            setup.worker_id,
+            place.rank,
+            self._pages,
+            transports(setup.transport, device),
+            plan.links,
+            STAGING_BYTES[device.type],
+            self._on_link_news,
+        )
+        self._exporter = Exporter(plan.shape, layout, options)
+        self._importer = Importer(self._pages)
+        # A rank on another node than rank 0 listens where the rest of its replica reaches it.
+        host = setup.host if place.host == setup.store_host or not setup.store_host else place.host
+        port = 0
+        if plan.links:
+            self._receiver = Receiver(host, options, self._importer.wants)
+            port = self._receiver.port
+        links = place.exchange("links", ("" if is_wildcard(host) else host, port))
+        self.links = tuple((host, port) for host, port in links)
+        self._launched: queue.Queue[tuple[int, Pending]] | None = None
+        if device.type == "cuda":
+            self._launched = queue.Queue(layout.pp + 1)
+            threading.Thread(target=self._await_steps, args=(self._launched,), daemon=True).start()
+
+    def execute(self, command: Command) -> None:
+        if isinstance(command, Step):
+            pending = self._runner.launch(command, partial(self._on_kv, command))
+            if self._launched:
+                self._launched.put((command.number, pending))
+            else:
+                self._finish(command.number, pending)
+        elif isinstance(command, BeginFill):
+            fill = command.fill
+            if fill.destination:
+                self._report(FillBegan(fill.key))  # first, since with nothing to send it ends here
+                self._exporter.begin(fill, fill.destination)
+            else:
+                self._importer.begin(fill)
+                self._report(FillBegan(fill.key))
+        else:
+            self._pages.fail(command.key, command.reason)
+
+    def _on_kv(self, step: Step, layer: int) -> None:
+        self.progress += 1
+        if step.exports:
+            self._exporter.on_kv(step.exports, layer)
+
+    def _on_link_news(self, news: Counted | LinkRate) -> None:
+        self.progress += 1
+        self._report(news)
+
+    def _await_steps(self, launched: queue.Queue[tuple[int, Pending]]) -> None:
+        try:
+            while True:
+                self._finish(*launched.get())
+        except Exception as error:
+            self._report(Failed(f"a step failed: {first_line(error)}"))
+
+    def _finish(self, number: int, pending: Pending) -> None:
+        self._report(StepDone(number, pending.wait()))
+        self.progress += 1

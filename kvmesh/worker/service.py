@@ -1,0 +1,112 @@
+"""The Worker gRPC service."""
+
+import asyncio
+import contextlib
+import os
+import platform
+import time
+from collections.abc import AsyncIterator
+
+import grpc
+
+from kvmesh.decode.session import Session as RouterSession
+from kvmesh.engine.handle import EngineHandle
+from kvmesh.engine.loop import Event, Load
+from kvmesh.errors import RequestError, Unavailable
+from kvmesh.prefill.service import prefill
+from kvmesh.v1 import admin_pb2, worker_pb2
+from kvmesh.worker.messages import Setup
+from kvmesh.worker.replica import Replica
+
+HEARTBEAT_SECONDS = 0.25
+_WRITE_SECONDS = 30  # for a router to take one message
+
+
+class WorkerService:
+    def __init__(self, setup: Setup, metrics_port: int) -> None:
+        self._setup = setup
+        self._metrics_port = metrics_port
+        self._digest = setup.plan.shape.digest()
+        self._replica: Replica | None = None
+        self._handle: EngineHandle | None = None
+
+    def become_ready(self, replica: Replica) -> None:
+        self._replica, self._handle = replica, EngineHandle(replica.engine, replica.identity)
+
+    def dispatch(self, events: list[Event]) -> None:
+        if self._handle:
+            self._handle.dispatch(events)
+
+    @property
+    def load(self) -> Load:
+        return self._handle.engine.load if self._handle else Load()
+
+    async def Session(
+        self, requests: AsyncIterator[worker_pb2.SessionRequest], context: grpc.aio.ServicerContext
+    ) -> None:
+        session = RouterSession()
+        reader = asyncio.create_task(self._read(requests, session))
+        beat_due = 0.0
+        try:
+            while not reader.done():
+                response = session.take()
+                if time.monotonic() >= beat_due:
+                    response.heartbeat.CopyFrom(self._heartbeat())
+                    beat_due = time.monotonic() + HEARTBEAT_SECONDS
+                async with asyncio.timeout(_WRITE_SECONDS):
+                    await context.write(response)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(beat_due - time.monotonic() + 0.002):
+                        await session.has_news.wait()
+            await reader
+        finally:
+            reader.cancel()
+            session.close()
+
+    async def Prefill(
+        self, call: worker_pb2.PrefillRequest, context: grpc.aio.ServicerContext
+    ) -> None:
+        try:
+            if self._setup.role != "prefill" or not self._replica or not self._handle:
+                raise Unavailable("this worker is not a ready prefill worker")
+            lease = prefill(call, self._handle, self._setup.plan.shape, self._replica.progress)
+            async with contextlib.aclosing(lease):
+                async for response in lease:
+                    await context.write(response)
+        except RequestError as error:
+            await context.abort(grpc.StatusCode[error.grpc_code], str(error))
+
+    async def _read(
+        self, requests: AsyncIterator[worker_pb2.SessionRequest], to: RouterSession
+    ) -> None:
+        async for request in requests:
+            for start in request.starts:
+                to.start(start, self._handle if self._setup.role == "decode" else None)
+            for number in request.cancels:
+                to.cancel(number)
+
+    def _heartbeat(self) -> worker_pb2.Heartbeat:
+        setup, settings, load = self._setup, self._setup.plan.settings, self.load
+        status = admin_pb2.WorkerStatus(
+            id=setup.worker_id,
+            role=f"ROLE_{setup.role.upper()}",
+            state="WORKER_STATE_READY" if self._replica else "WORKER_STATE_STARTING",
+            pid=os.getpid(),
+            blocks_used=load.blocks_used,
+            blocks_total=self._replica.blocks if self._replica else 0,
+            requests_running=load.running,
+            requests_waiting=load.waiting,
+            tp=settings.tp,
+            pp=settings.pp,
+        )
+        beat = worker_pb2.Heartbeat(
+            status=status, metrics_port=self._metrics_port, model_digest=self._digest
+        )
+        if settings.kernels == "cpu":
+            beat.arithmetic = f"{platform.machine()} {settings.dtype} tp={settings.tp}"
+        if self._replica:
+            beat.fingerprint = self._replica.identity.fingerprint
+            beat.max_length = self._replica.identity.max_length
+            for (source, _, _), rate in self._replica.link_rates.copy().items():
+                beat.link_rates[source] = min(rate, beat.link_rates.get(source, rate))
+        return beat

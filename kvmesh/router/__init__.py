@@ -1,0 +1,1 @@
+"""The front of the mesh: it checks, tokenizes and places requests, and streams answers."""

@@ -1,0 +1,140 @@
+"""The HTTP routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from kvmesh.errors import InvalidRequest, RequestError, TooLarge
+from kvmesh.network import MAX_MESSAGE_BYTES
+from kvmesh.router.generation import Generator
+from kvmesh.router.openai_replies import ChatReply, CompletionReply, Reply, error_reply
+from kvmesh.router.openai_requests import ChatBody, CompletionBody, parse
+from kvmesh.text.answer import Delta
+
+_BODY_SECONDS = 60
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+def create_app(generator: Generator) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    model, pools, created = generator.model, generator.pools, int(time.time())
+
+    @app.post("/v1/completions")
+    async def completions(request: Request) -> Response:
+        body = parse(await _read(request), CompletionBody)
+        accepted = await generator.accept(body.ask())
+        reply = CompletionReply(model, body, accepted, body.logprobs is not None)
+        return _Answer(generator.generate(accepted), reply, body.stream)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = parse(await _read(request), ChatBody)
+        accepted = await generator.accept(body.ask())
+        reply = ChatReply(model, body, accepted, body.logprobs)
+        return _Answer(generator.generate(accepted), reply, body.stream)
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        card = {"id": model.name, "object": "model", "created": created, "owned_by": "kvmesh"}
+        return _json({"object": "list", "data": [{**card, "max_model_len": pools.max_length()}]})
+
+    @app.get("/health")
+    async def health() -> Response:
+        return _json({"serving": pools.serving}, 200 if pools.serving else 503)
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(generator.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        generator.metrics.requests.labels("refused").inc()
+        return _error(error)
+
+    @app.exception_handler(HTTPException)
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.url.path}"
+        return _json(error_reply(InvalidRequest(message)), error.status_code, error.headers)
+
+    return app
+
+
+class _Answer(Response):
+    """Generates for as long as the client stays, whether or not it is streamed."""
+
+    def __init__(self, deltas: AsyncGenerator[Delta, None], reply: Reply, stream: bool) -> None:
+        super().__init__()
+        self._deltas = deltas
+        self._reply = reply
+        self._stream = stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = asyncio.create_task(self._answer(scope, receive, send))
+        departure = asyncio.ensure_future(receive())  # with the body read, only that can come
+        try:
+            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                answer.result()
+        finally:
+            answer.cancel()
+            departure.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._deltas) as deltas:
+            try:  # the status waits for the first token, so that an early error can have its own
+                first = await anext(deltas)
+                if self._stream:
+                    await self._send_events(first, send)
+                    return
+                response = _json(self._reply.whole([first, *[delta async for delta in deltas]]))
+            except RequestError as error:
+                response = _error(error)
+        await response(scope, receive, send)
+
+    async def _send_events(self, delta: Delta, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while not delta.finish_reason:
+                body = _events(self._reply.chunks(delta))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                delta = await anext(self._deltas)
+            body = _events(self._reply.chunks(delta)) + b"data: [DONE]\n\n"
+        except RequestError as error:
+            body = _events([error_reply(error)])  # and no [DONE], which would look like success
+        await self._deltas.aclose()
+        await send({"type": "http.response.body", "body": body})
+
+
+async def _read(request: Request) -> bytes:
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_MESSAGE_BYTES:
+                    raise TooLarge(f"the body exceeds {MAX_MESSAGE_BYTES >> 20} MiB; send less")
+    except (TimeoutError, ClientDisconnect):
+        raise InvalidRequest(f"the body did not arrive whole within {_BODY_SECONDS} s") from None
+    return bytes(body)
+
+
+def _events(chunks: list[dict[str, Any]]) -> bytes:
+    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+
+def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def _error(error: RequestError) -> Response:
+    headers = {"Retry-After": "1"} if error.http_status in (429, 503) else None
+    return _json(error_reply(error), error.http_status, headers)

@@ -1,0 +1,51 @@
+"""What the text side knows of a model."""
+
+from dataclasses import dataclass
+
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.errors import InvalidRequest
+from kvmesh.logs import log
+from kvmesh.request import check_ids
+from kvmesh.shapes import ModelShape
+from kvmesh.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class TextModel:
+    name: str
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, shape: ModelShape, name: str) -> "TextModel":
+        tokenizer, eos = Tokenizer.load(checkpoint), checkpoint.eos_token_ids()
+        if tokenizer is None:
+            log.warning(
+                "%s has no tokenizer: prompts must be token ids, and answers have no text", name
+            )
+        elif not eos and tokenizer.eos_token_id is not None:
+            eos = frozenset([tokenizer.eos_token_id])
+        return cls(
+            name,
+            shape.vocab_size,
+            frozenset(i for i in eos if 0 <= i < shape.vocab_size),
+            tokenizer,
+        )
+
+    def token_bytes(self, token: int) -> bytes:
+        return self.tokenizer.token_bytes(token) if self.tokenizer else b""
+
+    def text_bytes(self, token: int) -> bytes:
+        """What a token adds to an answer, in which special tokens do not show."""
+        special = self.tokenizer and self.tokenizer.is_special(token)
+        return b"" if special else self.token_bytes(token)
+
+    def decode(self, ids: list[int]) -> str:
+        check_ids("token_ids", ids, self.vocab_size)
+        return self.needs_tokenizer("text").decode(ids)
+
+    def needs_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidRequest(f"the model has no tokenizer for {purpose}; use token ids")
+        return self.tokenizer

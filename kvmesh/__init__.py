@@ -1,1 +1,21 @@
-"""An LLM server with separate prefill and decode pools that pass paged KV blocks."""
+"""An LLM server with separate prefill and decode pools that pass paged KV blocks.
+
+The names in `__all__` are the whole public Python API, with the stubs in `kvmesh.v1`. Every other
+module is private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kvmesh.llm import LLM, Completion
+
+__all__ = ["LLM", "Completion"]
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the stubs and the client commands load quickly."""
+    if name not in __all__:
+        raise AttributeError(f"module 'kvmesh' has no attribute {name!r}")
+    from kvmesh import llm
+
+    return getattr(llm, name)

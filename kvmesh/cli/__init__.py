@@ -1,0 +1,53 @@
+"""The `kvmesh` command. Heavy imports happen inside each command, so that clients start quickly."""
+
+import os
+import sys
+from typing import NoReturn
+
+import typer
+
+from kvmesh.cli import chat, generate, router, serve, status, worker
+from kvmesh.cli.options import command, ignore_service_links
+from kvmesh.cli.supervision import report_error
+from kvmesh.errors import CommandError
+
+app = typer.Typer(
+    help="Serve a language model from separate prefill and decode pools.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _function in (
+    serve.serve,
+    router.router,
+    worker.prefill,
+    worker.decode,
+    generate.generate,
+    chat.chat,
+    status.status,
+):
+    app.command()(command(_function))
+
+
+def main() -> NoReturn:
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # children are started by exec
+    ignore_service_links()
+    try:
+        code = app(sys.argv[1:] or ["--help"], prog_name="kvmesh", standalone_mode=False) or 0
+    except CommandError as error:
+        report_error(str(error))
+        code = 1
+    except typer.TyperException as error:
+        report_error(f"{error.format_message()} See `kvmesh {_named_command()}--help`.")
+        code = 2
+    except (KeyboardInterrupt, typer.Abort):
+        code = 130
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # a thread may be deep in a kernel, or waiting for a rank that is gone
+
+
+def _named_command() -> str:
+    names = [info.callback.__name__ for info in app.registered_commands if info.callback]
+    return f"{sys.argv[1]} " if sys.argv[1] in names else ""

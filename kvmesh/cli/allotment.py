@@ -1,0 +1,60 @@
+"""How `serve` shares one machine among its replicas."""
+
+from dataclasses import dataclass, replace
+
+from kvmesh.cli.options import PoolSettings
+from kvmesh.engine import machine
+from kvmesh.engine.budget import Plan, budget
+from kvmesh.settings import EngineSettings, LinkSettings, MeshSettings
+from kvmesh.shapes import ModelShape
+
+_ROUTER_BYTES = 400 << 20
+
+
+@dataclass(frozen=True)
+class Allotment:
+    role: str
+    engine: EngineSettings
+    links: LinkSettings
+
+    def describe(self) -> str:
+        engine = self.engine
+        share = f"{engine.threads} thread(s) a rank"
+        if engine.device == "cuda":
+            gpus = range(engine.first_gpu, engine.first_gpu + engine.layout.ranks)
+            share = f"visible GPU(s) {', '.join(map(str, gpus))}"
+        return f"{self.role} worker: tp={engine.tp} pp={engine.pp}, {engine.dtype}, {share}"
+
+
+def allot(
+    shape: ModelShape, mesh: MeshSettings, pools: PoolSettings, links: LinkSettings
+) -> list[Allotment]:
+    """Refuses what cannot work before any process starts."""
+    on_gpu = machine.choose_device(pools.decode.device) == "cuda"
+    first_gpu = pools.decode.first_gpu
+    prefill = mesh.prefill
+    if prefill is None:
+        prefill = 0 if on_gpu and machine.gpus() - first_gpu == 1 else 1
+    replicas = [("prefill", pools.prefill)] * prefill + [("decode", pools.decode)] * mesh.decode
+    ranks = sum(engine.layout.ranks for _, engine in replicas)
+    memory = max(machine.free_memory() - _ROUTER_BYTES, machine.GIB // 100) / ranks / machine.GIB
+    allotments = []
+    for role, engine in replicas:
+        peers = sum(other.layout.ranks for pool, other in replicas if pool != role)
+        own_links = links if links.max_links is not None else replace(links, max_links=peers)
+        plan = Plan.make(shape, engine, own_links.max_links or 0)
+        plan.check_transport(links.transport)
+        engine = replace(
+            plan.settings,
+            first_gpu=first_gpu,
+            threads=engine.threads or max(1, machine.cores() // ranks),
+            cpu_memory_gib=engine.cpu_memory_gib or max(round(memory, 3), 0.001),
+        )
+        if on_gpu:
+            machine.check_gpus(shape, pools.decode.first_gpu, ranks)
+            first_gpu += engine.layout.ranks
+        else:
+            for rank in range(engine.layout.ranks):
+                budget(plan, rank, int((engine.cpu_memory_gib or 0) * machine.GIB))
+        allotments.append(Allotment(role, engine, own_links))
+    return allotments

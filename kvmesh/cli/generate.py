@@ -1,0 +1,16 @@
+from typing import Annotated
+
+import typer
+
+from kvmesh.settings import AnswerSettings, ClientSettings
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text to continue.")],
+    client: ClientSettings,
+    answer: AnswerSettings,
+) -> None:
+    """Continue a text, and stream the result."""
+    from kvmesh.cli.remote import Remote
+
+    Remote(client.target).print_answer(prompt=prompt, **vars(answer))

@@ -1,0 +1,137 @@
+"""Flags and environment variables, derived from the classes in `settings.py`."""
+
+import dataclasses
+import functools
+import inspect
+import os
+import sys
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from kvmesh.settings import EngineSettings, Rule, Settings, check_value, flag
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", envvar="KVMESH_MODEL", help="A Hugging Face name, or a model's folder."
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    kind: Any
+    default: Any
+    rule: Rule
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """The engine's settings for each pool, after --prefill-NAME and --decode-NAME."""
+
+    prefill: EngineSettings
+    decode: EngineSettings
+
+
+def options(group: type) -> Iterator[Option]:
+    if group is PoolSettings:
+        yield from options(EngineSettings)
+        for pool in "prefill", "decode":
+            for option in options(EngineSettings):
+                if option.rule.per_pool:
+                    text = f"{flag(option.name)} for the {pool} pool alone."
+                    rule = dataclasses.replace(option.rule, help=text, alias="")
+                    yield Option(f"{pool}_{option.name}", option.kind | None, None, rule)
+        return
+    for field in dataclasses.fields(group):
+        yield Option(field.name, field.type, field.default, field.metadata["rule"])
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each settings parameter of a function as that class's flags."""
+    hints = typing.get_type_hints(function)
+    groups = {name: hint for name, hint in hints.items() if _is_group(hint)}
+    parameters = [
+        p for p in inspect.signature(function).parameters.values() if p.name not in groups
+    ]
+    plain = [parameter.name for parameter in parameters]
+    for group in groups.values():
+        parameters += map(_parameter, options(group))
+
+    @functools.wraps(function)
+    def run(**values: Any) -> None:
+        built = {name: _build(group, values) for name, group in groups.items()}
+        function(**{name: values[name] for name in plain}, **built)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def as_flags(*groups: Settings) -> list[str]:
+    """The command line that gives another process these settings."""
+    flags = []
+    for settings in groups:
+        for option in options(type(settings)):
+            value = getattr(settings, option.name)
+            if value != option.default:
+                flags.append(flag(option.name) if value is True else f"{flag(option.name)}={value}")
+    return flags
+
+
+def ignore_service_links() -> None:
+    """For a Service named kvmesh, Kubernetes gives pods KVMESH_PORT=tcp://... and the like."""
+    for name, value in list(os.environ.items()):
+        if name.startswith("KVMESH_") and value.startswith(("tcp://", "udp://", "sctp://")):
+            del os.environ[name]
+            if name in (
+                "KVMESH_PORT",
+                "KVMESH_HTTP_PORT",
+                "KVMESH_GRPC_PORT",
+                "KVMESH_METRICS_PORT",
+            ):
+                print(f"ignoring {name}={value}: it is a Kubernetes service link", file=sys.stderr)
+
+
+def _is_group(hint: Any) -> bool:
+    return hint is PoolSettings or (isinstance(hint, type) and issubclass(hint, Settings))
+
+
+def _parameter(option: Option) -> inspect.Parameter:
+    rule = option.rule
+    declared = typer.Option(
+        flag(option.name),
+        *([flag(rule.alias)] if rule.alias else []),
+        envvar=f"KVMESH_{option.name.upper()}",
+        help=rule.help,
+        metavar="|".join(rule.choices) or None,
+        show_envvar=False,
+        show_default=option.default not in (None, ""),
+    )
+    return inspect.Parameter(
+        option.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=option.default,
+        annotation=Annotated[option.kind, declared],
+    )
+
+
+def _build(group: type, values: dict[str, Any]) -> Any:
+    for option in options(group):
+        check_value(option.name, option.rule, values[option.name])
+    if group is not PoolSettings:
+        return group(**{option.name: values[option.name] for option in options(group)})
+    shared = _build(EngineSettings, values)
+
+    def for_pool(pool: str) -> EngineSettings:
+        own = {
+            o.name: values[f"{pool}_{o.name}"] for o in options(EngineSettings) if o.rule.per_pool
+        }
+        return dataclasses.replace(shared, **{k: v for k, v in own.items() if v is not None})
+
+    return PoolSettings(for_pool("prefill"), for_pool("decode"))

@@ -1,0 +1,201 @@
+"""Offline batches, with no server: this process is rank 0."""
+
+import dataclasses
+import itertools
+import operator
+import queue
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.engine.budget import Plan
+from kvmesh.engine.loop import MAX_WAITING, Event
+from kvmesh.errors import InvalidRequest, RequestError
+from kvmesh.metrics import WorkerMetrics
+from kvmesh.models.families import describe
+from kvmesh.request import Output
+from kvmesh.settings import EngineSettings
+from kvmesh.text.answer import Answer, Delta
+from kvmesh.text.ask import Accepted, Ask
+from kvmesh.text.model import TextModel
+from kvmesh.worker.launch import spawn
+from kvmesh.worker.messages import Setup
+from kvmesh.worker.replica import Replica
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]  # of each token, before temperature and filters
+    finish_reason: str  # "stop" or "length"
+    prompt_token_ids: list[int]
+
+
+class LLM:
+    """A model loaded on `tp` x `pp` ranks. Other keywords are the engine's flags, with underscores.
+
+    A bad argument or prompt raises ValueError, and a failure of the replica RuntimeError.
+    """
+
+    def __init__(
+        self,
+        model: str | PathLike[str],
+        *,
+        tp: int = 1,
+        pp: int = 1,
+        micro_batch_size: int | None = None,
+        **settings: Any,
+    ) -> None:
+        import torch
+
+        known = [field.name for field in dataclasses.fields(EngineSettings)]
+        if unknown := settings.keys() - set(known):
+            raise TypeError(f"LLM has no setting {min(unknown)}; it has {', '.join(known)}")
+        engine = EngineSettings(tp=tp, pp=pp, micro_batch_size=micro_batch_size, **settings)
+        name = fspath(model)
+        checkpoint = Checkpoint.open(name)
+        plan = Plan.make(describe(checkpoint), engine)
+        self._model = TextModel.load(checkpoint, plan.shape, name)
+        self._keys = itertools.count()
+        self._busy = threading.Lock()
+        # A step's events, or why the replica failed. The requests in flight bound it.
+        self._news: queue.SimpleQueue[list[Event] | Exception] = queue.SimpleQueue()
+        news, threads = self._news, torch.get_num_threads()
+        setup = Setup(name, plan, "offline", "offline")
+        self._replica = Replica(setup, spawn(engine.layout.ranks), WorkerMetrics(), news.put)
+        self._close = weakref.finalize(self, self._replica.close)
+        self._replica.start(ready=lambda: news.put([]), publish=news.put)
+        try:
+            self._next_events()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            torch.set_num_threads(threads)  # the engine's thread has changed the default
+
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        max_tokens: int = 16,
+        temperature: float = 1.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        stop_token_ids: Sequence[int] = (),
+        ignore_eos: bool = False,
+        progress: bool = True,
+    ) -> list[Completion]:
+        """One completion for each prompt, in order. A prompt is text or a list of token ids."""
+        if not self._close.alive:
+            raise RuntimeError("this LLM is closed; make a new one")
+        ask = Ask(
+            max_tokens=operator.index(max_tokens),
+            sampling={
+                "temperature": temperature,
+                "top_k": operator.index(top_k),
+                "top_p": top_p,
+                "min_p": min_p,
+                "seed": None if seed is None else operator.index(seed),
+            },
+            stop=(stop,) if isinstance(stop, str) else tuple(stop),
+            stop_token_ids=tuple(stop_token_ids),
+            ignore_eos=ignore_eos,
+        )
+        batch = [self._accept(ask, *numbered) for numbered in enumerate(_listed(prompts))]
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        bar = Progress(*columns, console=Console(stderr=True), disable=not progress)
+        with self._busy, bar:
+            done = dict(bar.track(self._run(batch), len(batch), description="Generating"))
+        return [_completion(accepted, done[index]) for index, accepted in enumerate(batch)]
+
+    def close(self) -> None:
+        """End the other ranks' processes. Leaving a `with` block does so too."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _accept(self, ask: Ask, index: int, prompt: Prompt) -> Accepted:
+        if isinstance(prompt, str):
+            ask = dataclasses.replace(ask, text=prompt)
+        else:
+            ask = dataclasses.replace(ask, token_ids=list(map(operator.index, prompt)))
+        try:
+            return ask.accept(self._model, self._replica.identity.max_length)
+        except InvalidRequest as error:
+            raise InvalidRequest(f"prompt {index}: {error}", error.param) from None
+
+    def _run(self, batch: list[Accepted]) -> Iterator[tuple[int, list[Delta]]]:
+        """Each prompt's index and deltas, as it finishes."""
+        engine, unsent = self._replica.engine, enumerate(batch)
+        live: dict[int, tuple[int, Answer, list[Delta]]] = {}
+        try:
+            while True:
+                for index, accepted in itertools.islice(unsent, MAX_WAITING // 4 - len(live)):
+                    live[key := next(self._keys)] = index, Answer(self._model, accepted.stop), []
+                    engine.add(key, accepted.request)
+                if not live:
+                    return
+                for output in self._next_events():
+                    if isinstance(output, Output) and output.key in live:
+                        index, answer, deltas = live[output.key]
+                        if _extend(deltas, answer, output):
+                            del live[output.key]
+                            engine.cancel(output.key)
+                            yield index, deltas
+        finally:
+            for key in live:
+                engine.cancel(key)
+
+    def _next_events(self) -> list[Event]:
+        """The replica's watchdog ends this wait if the ranks stall."""
+        news = self._news.get()
+        if isinstance(news, Exception):
+            self.close()
+            raise news
+        return news
+
+
+def _listed(prompts: Any) -> list[Prompt]:
+    listed: Any = [prompts] if isinstance(prompts, str) else list(prompts)
+    if hasattr(prompts, "tolist"):  # an array or a tensor
+        listed = prompts.tolist()
+    return [listed] if listed and isinstance(listed[0], int) else listed
+
+
+def _extend(deltas: list[Delta], answer: Answer, output: Output) -> bool:
+    if output.error:
+        raise RequestError(output.error)
+    for place, token in enumerate(output.tokens, 1):
+        deltas.append(
+            answer.add(token, output.finish_reason if place == len(output.tokens) else None)
+        )
+        if deltas[-1].finish_reason:
+            return True
+    return False
+
+
+def _completion(accepted: Accepted, deltas: list[Delta]) -> Completion:
+    return Completion(
+        "".join(delta.text for delta in deltas),
+        [delta.token.id for delta in deltas],
+        [delta.token.logprob for delta in deltas],
+        str(deltas[-1].finish_reason),
+        accepted.request.prompt,
+    )

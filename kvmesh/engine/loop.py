@@ -103,7 +103,7 @@ class Engine:
     def report(self, report: Report) -> None:
         self._inbox.put(partial(self._on_report, report))
 
-    def turn(self, publish: Callable[[list[Event]], object]) -> None:
+    def turn(self, publish: Callable[[list[Event]], object], idle_seconds: float = 1) -> None:
         """Handle all news and publish what follows from it, then send a step or wait for news."""
         while not self._inbox.empty():
             self._inbox.get()()
@@ -126,9 +126,10 @@ class Engine:
             self._ranks.send(self._steps[-1].step)
         elif not events and not preempted:
             try:
-                self._inbox.get(timeout=1)()
+                news = self._inbox.get(timeout=idle_seconds)
             except queue.Empty:
                 return
+            news()
 
     def _add(self, sequence: Sequence, destination: Destination | None) -> None:
         self._sequences[sequence.key] = sequence

@@ -4,6 +4,7 @@ There are no phases. In each step, sequences' computed tokens catch up with thei
 one budget, which gives both continuous batching and chunked prefill.
 """
 
+import itertools
 from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
@@ -35,7 +36,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # all that hold blocks, oldest first
         self.preemptions = 0
-        self._step = 0
+        self._turns = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -57,12 +58,11 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """The next step: single tokens first, so that no prompt can crowd out a live stream."""
-        self._step += 1
         singles, prompts = self._runnable()
         budget, seats = self.limits.max_step_tokens, self._seats()
         room = min(budget, seats) - bool(prompts and min(budget, seats) > 1)
         if len(singles) > room:
-            singles = sorted(singles, key=attrgetter("last_step"))[:room]  # take turns
+            singles = sorted(singles, key=attrgetter("last_turn"))[:room]  # take turns
         chunks = [self._take(sequence, 1) for sequence in singles]
         budget -= len(chunks)
         for sequence in prompts[: seats - len(chunks)]:
@@ -142,7 +142,7 @@ class Scheduler:
         samples = sequence.sampling is not None and sequence.computed >= len(sequence.tokens)
         sequence.unsampled += samples
         sequence.steps += 1
-        sequence.last_step = self._step
+        sequence.last_turn = next(self._turns)
         return Chunk(sequence, start, sequence.computed, samples)
 
     def _release_if_done(self, sequence: Sequence) -> None:

@@ -8,7 +8,7 @@ from kvmesh.request import FinishReason, Request
 
 class Sequence:
     __slots__ = (
-        "blocks", "computed", "done", "fill", "key", "last_step", "length_limit", "prompt_length",
+        "blocks", "computed", "done", "fill", "key", "last_turn", "length_limit", "prompt_length",
         "sampling", "steps", "tokens", "unsampled",
     )  # fmt: skip
 
@@ -22,7 +22,7 @@ class Sequence:
         self.computed = 0  # tokens whose KV is written, or will be by a step in flight
         self.unsampled = 0  # tokens that steps in flight will sample
         self.steps = 0  # steps in flight that name its blocks
-        self.last_step = 0
+        self.last_turn = 0
         self.fill = fill  # its KV is to be sent or received, and that has not ended
         self.done = False
 

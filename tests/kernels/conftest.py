@@ -1,7 +1,6 @@
 """The back ends under test. Each test of an op takes `ops` and `judge`, and runs on all of them."""
 
 import importlib.util
-import os
 
 import pytest
 import torch
@@ -9,9 +8,6 @@ import torch
 from kvmesh.kernels import load_ops
 from kvmesh.kernels.ops import Ops
 from kvmesh.kernels.reference import ReferenceOps
-
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 _TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is absent")
 # The interpreter computes with NumPy, which warns of the infinities that kernels use on purpose.

@@ -1,0 +1,49 @@
+import pytest
+
+from kvmesh.cli.allotment import allot
+from kvmesh.cli.options import PoolSettings
+from kvmesh.engine import machine
+from kvmesh.errors import StartupError
+from kvmesh.settings import EngineSettings, LinkSettings, MeshSettings
+from tests.transfer.test_plan import SHAPE
+
+
+@pytest.fixture
+def allotted(monkeypatch):
+    def make(gpus, prefill_layout=(1, 1), decode_layout=(1, 1), **replicas):
+        monkeypatch.setattr(machine, "gpus", lambda: gpus)
+        monkeypatch.setattr(machine, "cores", lambda: 12)
+        monkeypatch.setattr(machine, "free_memory", lambda: (400 << 20) + 10 * machine.GIB)
+        pools = PoolSettings(
+            *(EngineSettings(tp=tp, pp=pp) for tp, pp in (prefill_layout, decode_layout))
+        )
+        return allot(SHAPE, MeshSettings(**replicas), pools, LinkSettings())
+
+    return make
+
+
+def test_ranks_get_disjoint_gpus(allotted):
+    assert [
+        each.describe().split("visible ")[1] for each in allotted(8, (2, 2), (2, 1), decode=2)
+    ] == [
+        "GPU(s) 0, 1, 2, 3",
+        "GPU(s) 4, 5",
+        "GPU(s) 6, 7",
+    ]
+
+
+def test_a_single_gpu_is_colocated_by_default(allotted):
+    assert [(each.role, each.links.max_links) for each in allotted(1)] == [("decode", 0)]
+    assert [each.role for each in allotted(2)] == ["prefill", "decode"]
+
+
+def test_too_few_gpus_are_refused_with_layouts_that_fit(allotted):
+    with pytest.raises(StartupError, match=r"5 ranks need a GPU each, and 4 can.*tp=2 pp=2"):
+        allotted(4, (4, 1))
+
+
+def test_cpu_ranks_share_the_cores_and_the_memory(allotted):
+    shares = [
+        (e.engine.threads, e.engine.cpu_memory_gib, e.links.max_links) for e in allotted(0, (2, 2))
+    ]
+    assert shares == [(2, 2.0, 1), (2, 2.0, 4)]

@@ -1,0 +1,70 @@
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+
+from tests.support.processes import free_port, run_kvmesh, scrape
+
+
+def test_status_lists_each_worker(mesh):
+    workers = json.loads(run_kvmesh("status", "--json", "--target", mesh.target).stdout)["workers"]
+    assert [(w["role"], w["state"], w["blocks_total"]) for w in workers] == [
+        ("prefill", "ready", 200),
+        ("decode", "ready", 200),
+    ]
+    for worker in workers:
+        assert " ".join(worker) == "id role state pid address metrics_url blocks_used blocks_total"
+        assert worker["role"] in psutil.Process(worker["pid"]).cmdline()
+        assert all(name.startswith("kvmesh_") for name in scrape(worker["metrics_url"]))
+    table = run_kvmesh("status", env={**os.environ, "KVMESH_TARGET": mesh.target}).stdout
+    assert workers[1]["id"] in table and "Guarantee: same bits" in table
+
+
+def test_generate_prints_the_completion(mesh):
+    _, reply = mesh.http("/v1/completions", {"prompt": "Hello", "seed": 4, "max_tokens": 9})
+    done = run_kvmesh("generate", "Hello", "--seed", 4, "--max-tokens", 9, "--target", mesh.target)
+    assert (done.returncode, done.stdout) == (0, universal(reply["choices"][0]["text"]))
+
+
+def test_chat_keeps_the_conversation(mesh):
+    messages, expected = [{"role": "system", "content": "Be brief"}], ""
+    for line in "Hello", "world":
+        messages.append({"role": "user", "content": line})
+        body = {"messages": messages, "seed": 4, "max_tokens": 9}
+        messages.append(mesh.http("/v1/chat/completions", body)[1]["choices"][0]["message"])
+        expected += universal(messages[-1]["content"])
+    flags = "--system", "Be brief", "--seed", 4, "--max-tokens", 9, "--target", mesh.target
+    done = run_kvmesh("chat", *flags, input="Hello\n\nworld\n")
+    assert (done.returncode, done.stdout) == (0, expected)
+
+
+def universal(text):
+    return (text + "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def test_a_refusal_or_an_absent_router_is_one_line(mesh):
+    for arguments, message in (
+        (("generate", "a", "--top-p", 7, "--target", mesh.target), "top_p must be"),
+        (("status", "--target", f"127.0.0.1:{free_port()}"), "no router answers"),
+    ):
+        done = run_kvmesh(*arguments)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1) and message in done.stderr
+
+
+def test_client_commands_import_nothing_slow(mesh):
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "kvmesh",
+        "status",
+        "--target",
+        mesh.target,
+    ]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert "grpc" in imported
+    assert not imported & {"torch", "numpy", "numba", "transformers", "fastapi", "huggingface_hub"}

@@ -1,0 +1,139 @@
+"""Workers that die, freeze or differ. Each answer must be right, or be an error."""
+
+import json
+import os
+import signal
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from kvmesh.v1 import admin_pb2, worker_pb2, worker_pb2_grpc
+from tests.support import tiny
+from tests.support.processes import Mesh, Process, Worker, free_port, route, serve, wait_until
+
+pytestmark = pytest.mark.slow
+
+[SHORT, LONG] = tiny.prompts([40, 4000])
+
+
+@pytest.fixture(scope="module")
+def supervised(tiny_model):
+    with serve(tiny_model, "--prefill-max-num-batched-tokens", 2, "--kv-blocks", 600) as mesh:
+        yield mesh
+
+
+@pytest.fixture
+def mesh(supervised):
+    """Whole again, and with working links."""
+    ready = admin_pb2.WORKER_STATE_READY
+    wait_until(lambda: all(worker.state == ready for worker in supervised.workers()), 120)
+    with supervised.handing_off([SHORT], tiny.KV_BYTES_PER_TOKEN):
+        supervised.generate(SHORT, 1)
+    return supervised
+
+
+def wait_lost(mesh, role):
+    wait_until(lambda: mesh.workers(role)[0].state != admin_pb2.WORKER_STATE_READY, 10)
+
+
+@pytest.mark.parametrize(
+    ("fault", "during"),
+    [(signal.SIGSTOP, False), (signal.SIGSTOP, True), (signal.SIGKILL, True)],
+    ids=["frozen before", "frozen during", "killed during"],
+)
+def test_a_lost_prefill_worker_costs_only_time(mesh, tiny_judge, fault, during):
+    pid = mesh.workers("prefill")[0].pid
+    names = "kv_received_bytes_total", "handoff_failures_total"
+    received, failures = (mesh.metric("decode", name) for name in names)
+    if not during:
+        os.kill(pid, fault)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            answer = pool.submit(mesh.generate, LONG, 4)
+            if during:
+                wait_until(lambda: mesh.metric("decode", names[0]) > received)
+                os.kill(pid, fault)
+            tiny_judge.check(LONG, *answer.result(), 4)
+        assert mesh.metric("decode", names[1]) == failures + 1
+        wait_lost(mesh, "prefill")
+        assert mesh.workers("prefill")[0].blocks_used == 0
+        tiny_judge.check(SHORT, *mesh.generate(SHORT, 4), 4)
+        assert mesh.healthy()
+    finally:
+        if fault == signal.SIGSTOP:
+            os.kill(pid, signal.SIGCONT)
+    mesh.wait_idle()
+
+
+def test_a_stream_whose_decode_worker_dies_ends_in_an_error_on_both_fronts(mesh):
+    call = mesh.stream(token_ids=SHORT, ignore_eos=True)
+    body = {"prompt": SHORT, "max_tokens": 4000, "ignore_eos": True, "stream": True}
+    with urllib.request.urlopen(mesh.url + "/v1/completions", json.dumps(body).encode()) as reply:
+        next(call)
+        os.kill(mesh.workers("decode")[0].pid, signal.SIGKILL)
+        events = reply.read().decode().split("data: ")
+    assert "was lost" in json.loads(events[-1])["error"]["message"]
+    with pytest.raises(grpc.RpcError) as error:
+        list(call)
+    assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+    assert mesh.http("/health")[0] == mesh.http("/v1/completions", {"prompt": SHORT})[0] == 503
+
+
+def test_when_the_router_dies_workers_free_its_requests_and_it_is_restarted(mesh):
+    [decode] = mesh.workers("decode")
+    call = mesh.stream(token_ids=SHORT, ignore_eos=True)
+    next(call)
+    next(child for child in mesh.process.family() if "router" in child.cmdline()).kill()
+    wait_until(lambda: not mesh.healthy())
+    wait_until(mesh.healthy, 120)
+    grpc.channel_ready_future(mesh.channel).result(60)
+    assert [(w.id, w.blocks_used) for w in mesh.workers("decode")] == [(decode.id, 0)]
+    assert mesh.metric("decode", "tokens_generated_total") < 4000
+
+
+def test_no_token_comes_from_foreign_or_partial_kv(tiny_model, tiny_judge, tmp_path):
+    with (
+        Worker("prefill", tiny.save_llama(tmp_path, seed=1)) as foreign,
+        Worker("prefill", tiny_model, "--max-model-len", 20) as short,
+        Worker("decode", tiny_model) as decode,
+        route(tiny_model, foreign, short, decode) as mesh,
+    ):
+        tiny_judge.check(SHORT, *mesh.generate(SHORT, 4), 4)
+        assert "workers differ in weights" in mesh.process.log
+        # A router whose news is stale could still name them, so the workers must refuse too.
+        for source in foreign.address, short.address, f"127.0.0.1:{free_port()}", "nonsense":
+            tiny_judge.check(SHORT, *straight_to(decode, source), 4)
+        assert mesh.metric("decode", "handoff_failures_total") == 4
+        assert mesh.metric("decode", "kv_received_bytes_total") == 0
+        assert "differ in version, model, weights" in decode.log and "20 tokens" in decode.log
+        with mesh.handing_off([SHORT[:21]], tiny.KV_BYTES_PER_TOKEN):
+            mesh.generate(SHORT[:21], 4)
+
+
+def straight_to(decode, source):
+    start = worker_pb2.Start(prompt=SHORT, max_tokens=4, top_p=1, prefill_address=source)
+    tokens, logprobs = [], []
+
+    def requests():
+        yield worker_pb2.SessionRequest(starts=[start])
+        wait_until(lambda: len(tokens) == 4)
+
+    with grpc.insecure_channel(decode.address) as channel:
+        for response in worker_pb2_grpc.WorkerStub(channel).Session(requests(), timeout=30):
+            for output in response.outputs:
+                tokens += output.token_ids
+                logprobs += output.logprobs
+    return tokens, logprobs
+
+
+def test_a_worker_with_another_model_gets_no_work(tiny_model, tmp_path):
+    mesh = Mesh()
+    with (
+        Worker("decode", tiny.save_llama(tmp_path, num_hidden_layers=2)) as other,
+        Process("router", tiny_model, *mesh.flags, "--decode-workers", other.address) as router,
+    ):
+        router.wait_for(lambda: "runs another model" in router.log)
+        assert mesh.workers()[0].state == admin_pb2.WORKER_STATE_MISMATCHED
+        assert not mesh.healthy()

@@ -1,0 +1,42 @@
+"""Hand-offs between unequal layouts, on a model with 2 KV heads and 5 layers."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support import tiny
+from tests.support.processes import Worker, is_gone, route, serve, wait_until
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = tiny.prompts([1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 50, 64, 65, 100, 130, 300])
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [((4, 1), (1, 3)), ((1, 2), (4, 1)), ((2, 2), (1, 1))], ids=str
+)
+def test_any_layout_feeds_any_other(tiny_model, tiny_judge, prefill, decode):
+    flags = ["--max-num-batched-tokens", 48, "--kv-blocks", 200]
+    for pool, (tp, pp) in ("prefill", prefill), ("decode", decode):
+        flags += [f"--{pool}-tp", tp, f"--{pool}-pp", pp]
+    copies = max(1, decode[0] // 2)  # of each KV head
+    with serve(tiny_model, *flags) as mesh:
+        with mesh.handing_off(PROMPTS, copies * tiny.KV_BYTES_PER_TOKEN):
+            answers = mesh.generate_all(PROMPTS, 8)
+        assert mesh.metric("prefill", "link_fallbacks_total") == 0
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        tiny_judge.check(prompt, *answer, 8)
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_when_one_rank_dies_the_others_exit(tiny_model, victim):
+    with Worker("decode", tiny_model, "--pp", 3) as worker, route(tiny_model, worker) as mesh:
+        ranks = [psutil.Process(worker.popen.pid), *worker.family()]
+        assert len(ranks) == 3
+        worker.exit_code = 1 if victim else -signal.SIGKILL
+        os.kill(ranks[victim].pid, signal.SIGKILL)
+        wait_until(lambda: all(map(is_gone, ranks)), 10)
+        wait_until(lambda: not mesh.healthy(), 10)
+        assert not victim or f"error: rank {victim} exited" in worker.log

@@ -1,0 +1,193 @@
+"""The scheduler against a toy model whose next token is a hash of the KV that it can see."""
+
+import random
+from collections import deque
+
+import pytest
+
+from kvmesh.request import Request, SamplingParams
+from kvmesh.scheduler.scheduler import Limits, Scheduler
+from kvmesh.scheduler.sequence import Sequence
+
+
+def sequence(key, length, max_tokens=4, fill=False):
+    prompt = [key * 1000 + i for i in range(length)]
+    return Sequence(
+        key, Request("", prompt, SamplingParams(max_tokens) if max_tokens else None), fill
+    )
+
+
+def started(limits, *sequences):
+    scheduler = Scheduler(limits)
+    for each in sequences:
+        scheduler.add(each)
+    scheduler.admit()
+    return scheduler
+
+
+def spans(chunks):
+    return [(chunk.sequence.key, chunk.start, chunk.end) for chunk in chunks]
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 997
+
+
+class World:
+    """Steps and fills write to shared pages late and in order, as ranks do."""
+
+    def __init__(self, limits):
+        self.scheduler, self.size = Scheduler(limits), limits.block_size
+        self.slots, self.sampled, self.flights, self.fills = {}, {}, deque(), {}
+
+    def slot(self, blocks, position):
+        return blocks[position // self.size], position % self.size
+
+    def launch(self):
+        for admitted in self.scheduler.admit():
+            if admitted.fill:
+                self.fills[admitted] = list(admitted.blocks)
+        if len(self.flights) < self.scheduler.limits.steps_in_flight:
+            chunks = self.scheduler.schedule()
+            assert sum(c.end - c.start for c in chunks) <= self.scheduler.limits.max_step_tokens
+            if chunks:
+                self.flights.append(
+                    [
+                        (c, list(c.sequence.blocks), c.sequence.tokens[c.start : c.end])
+                        for c in chunks
+                    ]
+                )
+
+    def land(self):
+        for chunk, blocks, tokens in self.flights.popleft() if self.flights else ():
+            for position, token in enumerate(tokens or [self.sampled[chunk.sequence]], chunk.start):
+                self.slots[self.slot(blocks, position)] = token
+            seen = [self.slots[self.slot(blocks, position)] for position in range(chunk.end)]
+            self.sampled[chunk.sequence] = token = next_token(seen) if chunk.samples else None
+            self.scheduler.commit(chunk, token)
+
+    def end_fill(self, generator):
+        ready = [s for s in self.fills if s.sampling or s.done or s.computed == s.fill_end]
+        if ready:
+            filled, succeeded = generator.choice(ready), generator.random() < 0.7
+            blocks = self.fills.pop(filled)
+            for position in range(filled.fill_end if filled.sampling else 0):
+                self.slots[self.slot(blocks, position)] = (
+                    filled.tokens[position] if succeeded else -1
+                )
+            self.scheduler.end_fill(filled, succeeded)
+
+    def check_pages(self):
+        held = [block for each in self.scheduler.running.values() for block in each.blocks]
+        assert 0 not in held and len(held) == len(set(held)) == self.scheduler.pages.used
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_under_random_events_every_request_ends_right_and_no_page_is_lost(seed):
+    generator = random.Random(seed)
+    pick, stages = generator.choice, generator.choice([1, 1, 2, 3])
+    limits = Limits(
+        blocks=pick([4, 9, 30]),
+        block_size=pick([1, 4]),
+        max_sequences=pick([1, 3, 16]),
+        max_step_tokens=pick([1, 5, 64]),
+        stages=stages,
+        micro_batch_size=pick([None, None, 1, 2]),
+        look_ahead=stages == 1 and pick([True, False]),
+    )
+    world, capacity = World(limits), (limits.blocks - 1) * limits.block_size
+    unsent, cancelled = [], set()
+    for key in range(12):
+        length = generator.randint(1, capacity - 1)
+        max_tokens = pick([0, capacity - length, generator.randint(1, capacity - length)])
+        unsent.append(
+            sequence(key, length, max_tokens, not max_tokens or pick([length > 1, False]))
+        )
+    everyone = list(unsent)
+    for _ in range(50_000):
+        action = generator.random()
+        if action < 0.1 and unsent:
+            world.scheduler.add(unsent.pop())
+        elif action < 0.105 and (victim := pick(everyone)) not in unsent and not victim.done:
+            cancelled.add(victim)
+            world.scheduler.cancel(victim)
+        elif action < 0.25:
+            world.end_fill(generator)
+        else:
+            pick([world.launch, world.land])()
+        world.check_pages()
+        if all(each.done for each in everyone) and not world.scheduler.running:
+            break
+    assert world.scheduler.pages.used == 0 and not world.scheduler.waiting
+    for each in everyone:
+        assert each in cancelled or len(each.tokens) == each.length_limit
+        for position in range(each.prompt_length, len(each.tokens)):
+            assert each.tokens[position] == next_token(each.tokens[:position])
+
+
+def test_a_long_prompt_is_chunked_around_live_streams():
+    scheduler = started(Limits(64, 4, 8, 10), sequence(1, 25), sequence(2, 1))
+    first = scheduler.schedule()
+    assert spans(first) == [(2, 0, 1), (1, 0, 9)]
+    scheduler.commit(first[0], 7), scheduler.commit(first[1], None)
+    assert spans(scheduler.schedule()) == [(2, 1, 2), (1, 9, 18)]
+
+
+def test_the_youngest_gives_way_and_goes_first_when_there_is_room():
+    old, young, late = sequence(1, 4, 12), sequence(2, 4, 12), sequence(3, 9)
+    scheduler = started(Limits(5, 4, 8, 64), old, young, late)
+    while not scheduler.preemptions:
+        for chunk in scheduler.schedule():
+            scheduler.commit(chunk, 7)
+    assert list(scheduler.running) == [1]
+    assert list(scheduler.waiting) == [young, late]
+    assert (young.computed, len(young.tokens)) == (0, 9)
+
+
+def test_pages_outlive_the_steps_and_fills_that_name_them():
+    stepping, filling = sequence(1, 8), sequence(2, 8, fill=True)
+    scheduler = started(Limits(16, 4, 8, 64), stepping, filling)
+    [chunk] = scheduler.schedule()
+    scheduler.cancel(stepping), scheduler.cancel(filling)
+    assert scheduler.pages.used == 4
+    scheduler.commit(chunk, 7)
+    assert scheduler.pages.used == 2
+    scheduler.end_fill(filling, succeeded=False)
+    assert scheduler.pages.used == 0
+
+
+@pytest.mark.parametrize(("succeeded", "start"), [(True, 7), (False, 0)])
+def test_after_a_fill_only_what_is_missing_is_computed(succeeded, start):
+    filling = sequence(1, 8, fill=True)
+    scheduler = started(Limits(16, 4, 8, 64), filling)
+    assert scheduler.schedule() == []
+    scheduler.end_fill(filling, succeeded)
+    assert spans(scheduler.schedule()) == [(1, start, 8)]
+
+
+def test_stages_get_even_micro_batches_and_none_is_left_out():
+    scheduler = started(Limits(64, 4, 8, 64, stages=2), *(sequence(key, 1) for key in range(5)))
+    assert [[c.sequence.key for c in scheduler.schedule()] for _ in range(3)] == [
+        [0, 1, 2],
+        [3, 4],
+        [],
+    ]
+
+
+def test_chunks_of_one_prompt_are_in_flight_together():
+    scheduler = started(Limits(64, 4, 8, 10, stages=2), sequence(1, 25))
+    assert [spans(scheduler.schedule()) for _ in range(3)] == [
+        [(1, 0, 10)],
+        [(1, 10, 20)],
+        [(1, 20, 25)],
+    ]
+
+
+def test_streams_take_turns_when_a_step_cannot_hold_them_all():
+    limits = Limits(64, 4, 8, 64, micro_batch_size=2)
+    scheduler, order = started(limits, *(sequence(key, 1, 9) for key in range(3))), []
+    for _ in range(6):
+        for chunk in scheduler.schedule():
+            order.append(chunk.sequence.key)
+            scheduler.commit(chunk, 7)
+    assert max(map(order.count, range(3))) - min(map(order.count, range(3))) <= 1

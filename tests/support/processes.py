@@ -1,0 +1,234 @@
+"""Real kvmesh processes on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import grpc
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvmesh.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
+
+KVMESH = [sys.executable, "-m", "kvmesh"]
+START_SECONDS = 180
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_ports_given = set()
+
+
+def free_port():
+    """Below the range that outgoing connections use, so that none takes it before we do."""
+    while True:
+        port = 10_000 + int.from_bytes(os.urandom(2)) % 20_000
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            if port not in _ports_given:
+                _ports_given.add(port)
+                return port
+
+
+def wait_until(condition, seconds=20, what=""):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what or condition}"
+        time.sleep(0.03)
+    return result
+
+
+def run_kvmesh(*arguments, **options):
+    command = [*KVMESH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def scrape(url):
+    """Every sample, keyed by its name and then its label values."""
+    with _HTTP.open(url, timeout=10) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return {
+        " ".join([sample.name, *sample.labels.values()]): sample.value
+        for family in families
+        for sample in family.samples
+    }
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Process:
+    """On leaving a `with` block it is stopped, and must exit cleanly and leave no child behind."""
+
+    def __init__(self, *arguments, command=KVMESH, env=None, cwd=None):
+        self._log = tempfile.NamedTemporaryFile("w+", suffix=".log")  # noqa: SIM115
+        self.exit_code = 0
+        self.popen = subprocess.Popen(
+            [*map(str, command), *map(str, arguments)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **(env or {})},
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def family(self):
+        return psutil.Process(self.popen.pid).children(recursive=True)
+
+    def wait_for(self, condition, seconds=START_SECONDS):
+        def check():
+            assert self.popen.poll() is None, self.log
+            return condition()
+
+        return wait_until(check, seconds)
+
+    def kill(self):
+        self.exit_code = -signal.SIGKILL
+        self.popen.kill()
+        self.popen.wait(10)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        try:
+            family = self.family() if self.popen.poll() is None else []
+            self.popen.send_signal(signal.SIGCONT)
+            self.popen.terminate()
+            code = self.popen.wait(40)
+            wait_until(lambda: all(map(is_gone, family)), 10, "its children to exit")
+            assert kind or code == self.exit_code, f"it exited with {code}"
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+            print(self.log)
+            self._log.close()
+
+
+class Mesh:
+    """A client of one router."""
+
+    def __init__(self, host="127.0.0.1"):
+        self.http_port, self.grpc_port = free_port(), free_port()
+        self.url, self.target = f"http://{host}:{self.http_port}", f"{host}:{self.grpc_port}"
+        self.flags = ["--http-port", self.http_port, "--grpc-port", self.grpc_port]
+        self.channel = grpc.insecure_channel(self.target)
+        self.stub = inference_pb2_grpc.InferenceStub(self.channel)
+        self.process = None
+
+    def http(self, route, body=None):
+        """The status and the parsed reply. A body that is not bytes is sent as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        try:
+            with _HTTP.open(self.url + route, data, timeout=120) as reply:
+                return reply.status, json.loads(reply.read(), parse_constant=_not_json)
+        except urllib.error.HTTPError as error:
+            return error.code, json.loads(error.read())
+
+    def healthy(self):
+        with suppress(OSError):
+            return self.http("/health")[0] == 200
+
+    def stream(self, **fields):
+        return self.stub.Generate(inference_pb2.GenerateRequest(**fields), timeout=120)
+
+    def generate(self, prompt, count, **fields):
+        """Exactly `count` tokens, greedy by default, and their logprobs."""
+        fields = {"temperature": 0, "ignore_eos": True, "logprobs": 0, **fields}
+        responses = list(self.stream(token_ids=prompt, max_tokens=count, **fields))
+        tokens = [token for response in responses for token in response.token_ids]
+        return tokens, [at.chosen.logprob for response in responses for at in response.logprobs]
+
+    def generate_all(self, prompts, count, **fields):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.generate(prompt, count, **fields), prompts))
+
+    def workers(self, role=None):
+        status = admin_pb2_grpc.AdminStub(self.channel).GetStatus(admin_pb2.GetStatusRequest(), 10)
+        wanted = role and admin_pb2.Role.Value(f"ROLE_{role.upper()}")
+        return [worker for worker in status.workers if wanted in (None, worker.role)]
+
+    def metric(self, role, name):
+        return sum(scrape(w.metrics_url)[f"kvmesh_{name}"] for w in self.workers(role))
+
+    def wait_idle(self):
+        """No ready worker holds a block or a request."""
+        gauges = "kv_blocks_used", "requests_running", "requests_waiting"
+
+        def idle():
+            ready = [w for w in self.workers() if w.state == admin_pb2.WORKER_STATE_READY]
+            return not any(scrape(w.metrics_url)[f"kvmesh_{g}"] for w in ready for g in gauges)
+
+        wait_until(idle)
+
+    @contextmanager
+    def handing_off(self, prompts, bytes_per_token):
+        """A failed hand-off gives right answers too, so check that these ones worked."""
+
+        def counts():
+            return [
+                self.metric("prefill", "kv_sent_bytes_total"),
+                self.metric("decode", "kv_received_bytes_total"),
+                self.metric("prefill", "prompt_tokens_computed_total"),
+                self.metric("decode", "prompt_tokens_computed_total"),
+                self.metric(None, "handoff_failures_total"),
+            ]
+
+        before = counts()
+        yield
+        self.wait_idle()
+        moved = sum(len(prompt) - 1 for prompt in prompts)
+        expected = [moved * bytes_per_token, moved * bytes_per_token, moved, len(prompts), 0]
+        assert [
+            after - earlier for after, earlier in zip(counts(), before, strict=True)
+        ] == expected
+
+
+@contextmanager
+def serve(model, *flags, **options):
+    mesh = Mesh()
+    flags = flags if "--device" in flags else ("--device", "cpu", *flags)
+    with mesh.channel, Process("serve", model, *mesh.flags, *flags, **options) as mesh.process:
+        mesh.process.wait_for(mesh.healthy)
+        yield mesh
+
+
+class Worker(Process):
+    def __init__(self, role, model, *flags, port=None, host="127.0.0.1", **options):
+        self.role, self.port = role, port or free_port()
+        self.address = f"{host}:{self.port}"
+        flags = flags if "--device" in flags else ("--device", "cpu", "--threads", 1, *flags)
+        super().__init__(role, model, "--port", self.port, *flags, **options)
+
+
+@contextmanager
+def route(model, *workers, host="127.0.0.1", **options):
+    """A router in front of workers that were started one by one."""
+    mesh = Mesh(host)
+    flags = [*mesh.flags, "--host", host, "--wait-for-workers"]
+    for role in "prefill", "decode":
+        flags += [f"--{role}-workers", ",".join(w.address for w in workers if w.role == role)]
+    with mesh.channel, Process("router", model, *flags, **options) as mesh.process:
+        for worker in workers:
+            worker.wait_for(lambda: mesh.process.popen.poll() is not None or mesh.healthy())
+        assert mesh.healthy()
+        yield mesh
+
+
+def _not_json(constant):
+    raise AssertionError(f"{constant} is not JSON")

@@ -1,0 +1,141 @@
+"""Small random models and tokenizers, and transformers as their judge."""
+
+import json
+import random
+
+import pytest
+import torch
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 403  # no TP size divides it
+LLAMA = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 106,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "tie_word_embeddings": True,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+KV_BYTES_PER_TOKEN = 5 * 2 * 2 * 16 * 4
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+_SPECIALS = ["<unk>", "<s>", "</s>"]
+_CORPUS = ["Hello world, the quick brown fox jumps over the lazy dog. Stop here and there!"] * 4
+
+
+def save_llama(folder, seed=0, dtype=torch.float32, shard_size="1GB", **overrides):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    model = randomise(LlamaForCausalLM(LlamaConfig(**{**LLAMA, **overrides})))
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def randomise(model):
+    """Biases and norm weights too, and large enough that every token depends on its context."""
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.dim() > 1:
+                weight.normal_(0, 1.5 * weight.shape[-1] ** -0.5)
+            else:
+                weight.normal_(0 if name.endswith("bias") else 1, 0.2)
+    return model
+
+
+def edit_json(path, **changes):
+    """Set keys, or remove those given as `...`."""
+    content = {**json.loads(path.read_text()), **changes}
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def prompts(lengths, seed=0, vocab_size=VOCAB_SIZE):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, vocab_size) for _ in range(length)] for length in lengths]
+
+
+def byte_level_tokenizer():
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=_SPECIALS, initial_alphabet=alphabet, show_progress=False
+    )
+    backend.train_from_iterator(_CORPUS, trainer)
+    return _wrapped(backend)
+
+
+def sentencepiece_tokenizer():
+    """Built as Llama 2's is: spaces are ▁, the first is stripped, and bytes are the fallback."""
+    words = ["▁", *"HSdehlooprstw", "▁w", "or", "ld", "▁wor", "▁world", "He", "ll", "▁He"]
+    pieces = [*_SPECIALS, *(f"<0x{byte:02X}>" for byte in range(256)), *dict.fromkeys(words)]
+    merges = [("▁", "w"), ("o", "r"), ("l", "d"), ("▁w", "or"), ("▁wor", "ld"), ("H", "e")]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)])
+    return _wrapped(backend)
+
+
+def _wrapped(backend):
+    from transformers import PreTrainedTokenizerFast
+
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=TEMPLATE,
+    )
+
+
+class Judge:
+    """transformers, in float32."""
+
+    def __init__(self, model):
+        from transformers import AutoModelForCausalLM, GenerationConfig
+
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        self.model.generation_config = GenerationConfig()  # greedy, and with no EOS
+        self._known = {}
+
+    @torch.no_grad()
+    def greedy(self, prompt, count):
+        """The greedy tokens, and the logprobs of the whole vocabulary before each."""
+        if (key := (tuple(prompt), count)) not in self._known:
+            ids = torch.tensor([prompt])
+            out = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=count,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+            tokens = out.sequences[0, len(prompt) :].tolist()
+            self._known[key] = tokens, torch.cat(out.logits).log_softmax(-1)
+        return self._known[key]
+
+    def check(self, prompt, tokens, logprobs, count):
+        expected, rows = self.greedy(prompt, count)
+        assert tokens == expected
+        assert logprobs == pytest.approx(rows.amax(-1).tolist(), abs=1e-3)

@@ -1,0 +1,85 @@
+import numpy as np
+import psutil
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import kvmesh
+from tests.support import tiny
+from tests.support.processes import is_gone
+
+PROMPTS = tiny.prompts([1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 50, 64, 65, 100, 130, 300])
+GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "progress": False}
+
+
+@pytest.fixture(scope="module")
+def biased(tmp_path_factory):
+    """Tied embeddings, biases, and sizes that neither TP nor PP divides."""
+    folder = tiny.save_llama(tmp_path_factory.mktemp("biased"), attention_bias=True, mlp_bias=True)
+    return folder, tiny.Judge(folder)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_model):
+    with kvmesh.LLM(tiny_model, device="cpu") as llm:
+        yield llm
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tp", "pp", "micro_batch_size"),
+    [(1, 1, None), (2, 1, None), (1, 2, 3), (2, 2, 1), (4, 1, None)],
+)
+def test_each_layout_gives_the_tokens_of_transformers_in_any_batch(
+    biased, tp, pp, micro_batch_size
+):
+    folder, judge = biased
+    before = set(psutil.Process().children())
+    settings = {"micro_batch_size": micro_batch_size, "max_num_batched_tokens": 48, "device": "cpu"}
+    with kvmesh.LLM(folder, tp=tp, pp=pp, **settings) as llm:
+        ranks = set(psutil.Process().children()) - before
+        batched = llm.generate(PROMPTS, **GREEDY)
+        assert [llm.generate([prompt], **GREEDY)[0] for prompt in PROMPTS] == batched
+    for prompt, completion in zip(PROMPTS, batched, strict=True):
+        judge.check(prompt, completion.token_ids, completion.logprobs, 8)
+    assert len(ranks) == tp * pp - 1 and all(map(is_gone, ranks))
+
+
+def test_text_and_ids_can_be_mixed_and_a_progress_bar_shows(llm, tiny_model, capsys):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    ids = tokenizer.encode("Hello world")
+    text, listed, array = llm.generate(["Hello world", ids, np.array(ids)], seed=1)
+    assert "3/3" in capsys.readouterr().err
+    assert text == listed == array
+    assert text.text == tokenizer.decode(text.token_ids, skip_special_tokens=True)
+    assert (text.prompt_token_ids, text.finish_reason, len(text.token_ids)) == (ids, "length", 16)
+    assert llm.generate("Hello world", seed=1) == llm.generate(torch.tensor(ids), seed=1) == [text]
+    [stopped] = llm.generate(ids, seed=1, stop=text.text[5:7])
+    assert (stopped.text, stopped.finish_reason) == (text.text.split(text.text[5:7])[0], "stop")
+
+
+def test_more_prompts_than_a_worker_may_queue_all_finish(llm):
+    completions = llm.generate([[5 + i % 7] for i in range(5000)], **{**GREEDY, "max_tokens": 1})
+    assert completions == (completions[:7] * 715)[:5000]
+    assert llm.generate([]) == []
+
+
+def test_bad_arguments_raise_and_leave_it_usable(llm, tiny_model):
+    with pytest.raises(ValueError, match="prompt 1: prompt has id 403"):
+        llm.generate([[5], [tiny.VOCAB_SIZE]])
+    with pytest.raises(ValueError, match="use 1, 2 or 4"):
+        kvmesh.LLM(tiny_model, tp=3)
+    with pytest.raises(TypeError, match="no setting blocks"):
+        kvmesh.LLM(tiny_model, blocks=3)
+    assert len(llm.generate([[5]], **GREEDY)) == 1
+
+
+@pytest.mark.slow
+def test_a_rank_that_dies_raises_instead_of_hanging(tiny_model):
+    before = set(psutil.Process().children())
+    llm = kvmesh.LLM(tiny_model, tp=2, device="cpu")
+    (set(psutil.Process().children()) - before).pop().kill()
+    with pytest.raises(RuntimeError, match="rank 1 exited"):
+        llm.generate(PROMPTS, **GREEDY)
+    with pytest.raises(RuntimeError, match="closed"):
+        llm.generate(PROMPTS, **GREEDY)

@@ -1,0 +1,122 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.errors import InvalidRequest
+from kvmesh.request import Token
+from kvmesh.text.answer import Answer
+from kvmesh.text.ask import Ask
+from kvmesh.text.model import TextModel
+from kvmesh.text.tokenizer import Tokenizer
+from tests.support import tiny
+
+SEEDED = settings(derandomize=True, max_examples=150, deadline=None, database=None)
+
+
+def load(pretrained, folder):
+    pretrained.save_pretrained(folder)
+    (folder / "config.json").write_text("{}")
+    tokenizer = Tokenizer.load(Checkpoint.open(str(folder)))
+    return TextModel("tiny", tiny.VOCAB_SIZE, frozenset([2]), tokenizer)
+
+
+@pytest.fixture(scope="module", params=[tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
+def model(request, tmp_path_factory):
+    return load(request.param(), tmp_path_factory.mktemp("tokenizer"))
+
+
+def continuation(model, text):
+    """The tokens of `text` where it follows other text."""
+    return model.tokenizer.encode("." + text)[len(model.tokenizer.encode(".")) :]
+
+
+def stream(model, ids, stops=(), reason="length"):
+    answer, deltas = Answer(model, stops), []
+    for count, id in enumerate(ids, 1):
+        deltas.append(answer.add(Token(id, 0), reason if count == len(ids) else None))
+        if deltas[-1].finish_reason:
+            break
+    return [delta.text for delta in deltas], deltas[-1].finish_reason
+
+
+def test_a_character_that_is_split_over_tokens_comes_whole(model):
+    ids = continuation(model, "好🙂")
+    assert stream(model, ids)[0] == ["", "", "好", "", "", "", "🙂"]
+    assert "".join(stream(model, ids[:-1])[0]) == "好\ufffd"
+
+
+def test_a_completion_keeps_its_leading_space(model):
+    assert "".join(stream(model, continuation(model, " world"))[0]) == " world"
+
+
+@pytest.mark.parametrize(
+    ("stops", "expected", "reason"),
+    [
+        (["<|>"], "Hello ", "stop"),  # over three tokens
+        (["wor"], "Hello <|> ", "stop"),  # ends inside a token
+        (["<|!", "world?"], "Hello <|> world", "length"),  # never completes
+        (["Hello <|> w", "|"], "Hello <", "stop"),  # the first to end wins
+    ],
+)
+def test_a_stop_string_never_leaks_and_nothing_before_it_is_lost(model, stops, expected, reason):
+    texts, finish_reason = stream(model, continuation(model, "Hello <|> world"), stops)
+    assert ("".join(texts), finish_reason) == (expected, reason)
+
+
+def test_special_tokens_stop_tokens_and_padding_ids_have_no_text(model):
+    ids = continuation(model, "He")
+    assert "".join(stream(model, [1, tiny.VOCAB_SIZE - 1, *ids, ids[0]], reason="stop")[0]) == "He"
+
+
+@SEEDED
+@given(
+    text=st.text("Held wor🙂好\n", min_size=1, max_size=30),
+    stops=st.lists(st.text("Hld o🙂", min_size=1, max_size=3), max_size=3),
+)
+def test_the_stream_is_the_text_up_to_its_first_stop_string(model, text, stops):
+    expected = text
+    for end in range(len(text), 0, -1):
+        if ending := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected = text[: end - max(map(len, ending))]
+    assert "".join(stream(model, continuation(model, text), stops)[0]) == expected
+
+
+@SEEDED
+@given(ids=st.lists(st.integers(0, 299), min_size=1, max_size=20))
+def test_any_byte_level_tokens_read_as_the_library_decodes_them(byte_level, ids):
+    pretrained, model = byte_level
+    assert "".join(stream(model, ids)[0]) == pretrained.decode(ids, skip_special_tokens=True)
+
+
+@pytest.fixture(scope="module")
+def byte_level(tmp_path_factory):
+    pretrained = tiny.byte_level_tokenizer()
+    return pretrained, load(pretrained, tmp_path_factory.mktemp("byte_level"))
+
+
+def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tmp_path):
+    model = load(tiny.byte_level_tokenizer(), tmp_path)
+    assert (tmp_path / "chat_template.jinja").exists()
+    assert "chat_template" not in (tmp_path / "tokenizer_config.json").read_text()
+    ids = Ask(messages=[{"role": "developer", "content": "Hi"}]).tokenize(model)
+    assert model.decode(ids) == "<s>[system] Hi\n[assistant]"
+    assert Ask(text="Hi").tokenize(model).count(1) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [(None, "no chat template"), ("{{ raise_exception('alternate!') }}", "alternate!")],
+)
+def test_a_chat_that_cannot_be_rendered_is_the_callers_fault(tmp_path, template, message):
+    pretrained = tiny.byte_level_tokenizer()
+    pretrained.chat_template = template
+    with pytest.raises(InvalidRequest, match=message):
+        Ask(messages=[{"role": "user", "content": "Hi"}]).tokenize(load(pretrained, tmp_path))
+
+
+def test_every_eos_id_of_the_generation_config_counts(tmp_path):
+    (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
+    assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {2}
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {7, 9}

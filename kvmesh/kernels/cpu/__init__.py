@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvmesh.kernels.cpu import attention, memory, tape
+from kvmesh.kernels.cpu.arena import Arena
 from kvmesh.kernels.cpu.dense import ROW_BLOCK
 from kvmesh.kernels.cpu.recording import Buffers, Recording
 from kvmesh.kernels.cpu.tile import PANEL
@@ -31,6 +32,7 @@ class CpuOps(Ops):
         self.activation_dtype = torch.float32
         self._threads = threads
         self._crew = tape.Crew(threads)
+        self._arena = Arena()
         self._buffers: Buffers = {}
         self._recording: Recording | None = None
 
@@ -43,7 +45,8 @@ class CpuOps(Ops):
             weight = F.pad(weight, (0, 0, 0, -rows % PANEL))
         halves = weight.reshape(-1, 2, PANEL // 2, columns)
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        packed = halves.permute(order).clone(memory_format=torch.contiguous_format)
+        panels = halves.permute(order)
+        packed = self._arena.empty(panels.shape, weight.dtype).copy_(panels)
         return Matrix(packed.view(-1, columns, PANEL), rows, columns)
 
     def vector(self, weight: Tensor) -> Tensor:

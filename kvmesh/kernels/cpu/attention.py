@@ -6,7 +6,16 @@ A head's K page is [head size, block size], so that scores vectorise across keys
 
 import numpy as np
 
-from kvmesh.kernels.cpu.memory import FLOAT32, as_float, fields, floats, ints, kernel, write
+from kvmesh.kernels.cpu.memory import (
+    FLOAT32,
+    as_float,
+    fields,
+    floats,
+    ints,
+    kernel,
+    prefetch,
+    write,
+)
 from kvmesh.kernels.cpu.tile import PANEL, multiply
 from kvmesh.kernels.cpu.vectors import (
     LANES,
@@ -96,7 +105,7 @@ def attend(args: int, task: int, scratch: int) -> None:
 
     for key in range(0, position + tokens, KEYS):
         count = min(KEYS, position + tokens - key)
-        _fetch(pages, table, head, key, count, keys, values, padded)
+        _fetch(pages, table, head, key, position + tokens, keys, values, padded)
         for i in range(0, count, PANEL):
             product = (scores + 4 * i, KEYS)
             multiply(
@@ -119,22 +128,28 @@ def attend(args: int, task: int, scratch: int) -> None:
 
 @kernel
 def _fetch(
-    pages: Pages, table: int, head: int, key: int, count: int, keys: int, values: int, padded: int
+    pages: Pages, table: int, head: int, key: int, end: int, keys: int, values: int, padded: int
 ) -> None:
-    """Copy `count` tokens into keys[head size, KEYS] and values[KEYS, padded], as float32."""
+    """Copy a tile of tokens into keys[head size, KEYS] and values[KEYS, padded], as float32."""
     key_pages, value_pages, kind, kv_heads, block_size, size = pages
-    done = 0
+    item_bytes, done = 4 if kind == FLOAT32 else 2, 0
+    count, last_block = min(KEYS, end - key), (end - 1) // block_size
     while done < count:
         index, offset = divmod(key + done, block_size)
         run = min(block_size - offset, count - done, LANES)
         page = (ints(table)[index] * kv_heads + head) * block_size * size
+        # Pages are scattered, so the processor cannot guess the next one.
+        following = ints(table)[min(index + 1, last_block)]
+        ahead = (following - ints(table)[index]) * kv_heads * block_size * size
         for i in range(size):
             start = page + i * block_size + offset
+            prefetch(key_pages + item_bytes * (start + ahead))
             lanes = load_stored(key_pages, start, start + run, kind)
             store(keys + 4 * i * KEYS, done, KEYS, lanes)
         for token in range(run):
             start = page + (offset + token) * size
             for i in range(0, padded, LANES):
+                prefetch(value_pages + item_bytes * (start + i + ahead))
                 lanes = load_stored(value_pages, start + i, start + size, kind)
                 store(values + 4 * (done + token) * padded, i, padded, lanes)
         done += run

@@ -15,7 +15,7 @@ from kvmesh.kernels.cpu.memory import (
 from kvmesh.kernels.cpu.tile import PANEL, multiply
 from kvmesh.kernels.cpu.vectors import LANES, exp, load, splat, store, total
 
-ROW_BLOCK = 96  # rows of x that stay in the L2 cache while the weights stream past
+ROW_BLOCK = 120  # rows of x that stay in the L2 cache while the weights stream past
 
 
 @kernel

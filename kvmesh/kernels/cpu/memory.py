@@ -133,6 +133,19 @@ def write(typing: Any, address: Any, index: Any, kind: Any, value: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64, types.float32), emit
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_prefetch(builder, args[0])
+
+    return types.void(types.int64), emit
+
+
 @intrinsic
 def increment(typing: Any, address: Any) -> Any:
     """Add one to a counter that threads share, and return what it held."""

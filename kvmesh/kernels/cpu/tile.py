@@ -22,8 +22,8 @@ from kvmesh.kernels.cpu.memory import (
     I32,
     I64,
     KINDS,
-    call,
     element,
+    emit_prefetch,
     kernel,
     switch,
     widen,
@@ -32,13 +32,13 @@ from kvmesh.kernels.cpu.vectors import broadcast, multiply_add
 
 
 def _registers() -> tuple[int, int]:
-    """The lanes in a register, and the rows whose sums fit in the register file."""
+    """The lanes in a register, and the most rows that LLVM fits in the register file."""
     if platform.machine() in ("arm64", "aarch64"):
-        return 4, 12
+        return 4, 10
     features = config.CPU_FEATURES
     if features is None:
         features = llvmlite.binding.get_host_cpu_features().flatten()
-    return (16, 12) if "+avx512f" in features else (8, 6)
+    return (16, 10) if "+avx512f" in features else (8, 6)
 
 
 _LANES, _MAX_ROWS = _registers()
@@ -54,8 +54,7 @@ def _load(builder: Any, pointer: Any, kind: Any = _REGISTER) -> Any:
 def _panel_row(builder: Any, w: Any, index: Any, kind: int) -> list[Any]:
     """One k of a panel, as two registers."""
     pointer = element(builder, w, index, F32 if kind == FLOAT32 else I16)
-    ahead = element(builder, builder.ptrtoint(pointer, I64), I64(_PREFETCH_BYTES), ir.IntType(8))
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
+    emit_prefetch(builder, builder.add(builder.ptrtoint(pointer, I64), I64(_PREFETCH_BYTES)))
     halves = pointer, builder.gep(pointer, [I64(_LANES)])
     if kind == FLOAT32:
         return [_load(builder, half) for half in halves]
@@ -97,6 +96,7 @@ def _tile(typing: Any, variant: Any, operands: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         values = cgutils.unpack_tuple(builder, args[1])
         builder.function.attributes.add("noinline")  # large, and called from several kernels
+        builder.function.attributes.add("optsize")  # unrolled, the tiles spill their pointers
 
         def case(variant: int) -> None:
             kind, spare = divmod(variant, _MAX_ROWS)

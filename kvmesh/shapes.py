@@ -113,7 +113,8 @@ def layer_parameters(shape: ModelShape, heads: int, kv_heads: int, mlp: int) -> 
 def _stage_layers(shape: ModelShape, stage: int, stages: int) -> range:
     """Even out the work: the last stage also runs the head, so it gets fewer layers."""
     layer = layer_parameters(shape, shape.heads, shape.kv_heads, shape.mlp_size)
-    share = (shape.layers + shape.vocab_size * shape.hidden_size / layer) / stages
+    head = 0.7 * shape.vocab_size * shape.hidden_size / layer  # it skips prompts, and has no KV
+    share = (shape.layers + head) / stages
     last = min(max(round(shape.layers - share * (stages - 1)), 1), shape.layers - stages + 1)
     if stage == stages - 1:
         return range(shape.layers - last, shape.layers)

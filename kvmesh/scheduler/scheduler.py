@@ -26,7 +26,10 @@ class Limits:
 
     @property
     def steps_in_flight(self) -> int:
-        return self.stages + (self.look_ahead or self.stages > 1)
+        """A spare step hides the host's time. But with sequences spread over the stages, it would
+        only split them into more micro-batches, each of which reads all the weights.
+        """
+        return self.stages + (self.look_ahead or (self.stages > 1 and bool(self.micro_batch_size)))
 
 
 class Scheduler:

@@ -37,6 +37,16 @@ def check_value(name: str, rule: Rule, value: Any) -> None:
         raise StartupError(f"{flag(name)} cannot be {value}; use a value {span}")
 
 
+def _device() -> Any:
+    choices = "auto", "cpu", "cuda"
+    return setting("auto", "Where to run; auto takes a GPU if there is one.", choices=choices)
+
+
+def _transport() -> Any:
+    text = "How KV moves. auto is NCCL on GPUs and Gloo on CPUs, or gRPC if that link fails."
+    return setting("auto", text, choices=("auto", "nccl", "gloo", "grpc"))
+
+
 @dataclass(frozen=True)
 class Settings:
     def __post_init__(self) -> None:
@@ -46,9 +56,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class EngineSettings(Settings):
-    device: str = setting(
-        "auto", "Where to run; auto takes a GPU if there is one.", choices=("auto", "cpu", "cuda")
-    )
+    device: str = _device()
     dtype: str = setting(
         "auto",
         "Type of the weights and the KV cache. auto is float32 on a CPU, where 16-bit weights "
@@ -109,11 +117,7 @@ class EngineSettings(Settings):
 
 @dataclass(frozen=True)
 class LinkSettings(Settings):
-    transport: str = setting(
-        "auto",
-        "How KV moves. auto is NCCL on GPUs and Gloo on CPUs, or gRPC if that link fails.",
-        choices=("auto", "nccl", "gloo", "grpc"),
-    )
+    transport: str = _transport()
     max_links: int | None = setting(
         None, "Most open links of each rank. By default 16, or what `serve` needs.", low=0
     )
@@ -188,3 +192,9 @@ class AnswerSettings(Settings):
     top_p: float | None = setting(None, "Sample from the likeliest tokens that hold this share.")
     min_p: float | None = setting(None, "Drop tokens under this fraction of the likeliest.")
     seed: int | None = setting(None, "One seed gives one answer.")
+
+
+@dataclass(frozen=True)
+class DoctorSettings(Settings):
+    device: str = _device()
+    transport: str = _transport()

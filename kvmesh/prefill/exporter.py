@@ -39,6 +39,10 @@ class Exporter:
                     piece = Piece(range(start, end), range(layer, layer + 1), route.heads)
                     link.send(Parcel(key, remote_key, piece, written))
 
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close_if_idle()
+
     def _link(self, to: Destination, rank: int, key: int) -> Sender | None:
         """A link with this fill attached, opened now if need be."""
         link = self._links.pop((to.worker_id, rank), None)

@@ -33,7 +33,8 @@ class _Follower:
         from kvmesh.worker.rank import Rank
 
         setup = self._commands.get(timeout=START_SECONDS)
-        log_to_stderr(f"{setup.role} rank {self._number}")
+        if setup.role != "offline":  # `LLM` is a library, and its ranks say only what goes wrong
+            log_to_stderr(f"{setup.role} rank {self._number}")
         store = join_store(setup.store_host, setup.store_port, START_SECONDS)
         host = self._socket.own_host or setup.store_host
         ranks = setup.plan.settings.layout.ranks

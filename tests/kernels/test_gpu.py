@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 from triton.backends.compiler import GPUTarget
 
+from kvmesh.kernels.check import check_kernels
 from kvmesh.kernels.gpu import GpuOps
 from kvmesh.kernels.gpu.hardware import Hardware
 from kvmesh.kernels.reference import ReferenceOps
@@ -97,3 +98,8 @@ def test_a_graph_replays_on_other_contexts_and_sampling_options():
     fill(batch, long.batch)
     fill(options, sampling([{}, {"top_k": 50}, {"top_p": 0.9}]))
     torch.testing.assert_close(replay(), ops.run(step), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_the_doctors_checks_pass(ops):
+    assert [name for name, passed, _ in check_kernels(ops) if not passed] == []

@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 # Stubs refuse a runtime older than their generator, so this is the oldest grpcio supported.
 STUB_TOOLS := grpcio-tools==1.71.0
@@ -37,7 +38,7 @@ gpu-check:
 	$(PYTHON) scripts/gpu_check.py
 
 gpu-wheels:
-	$(PYTHON) scripts/gpu_check.py --fetch-wheels
+	$(PYTHON) scripts/gpu_check.py --fetch-wheels $(GPU_PYTHON_VERSION)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -77,11 +77,13 @@ def test_a_wheel_and_a_git_url_install_one_package_that_serves_without_triton(
     (site / "sitecustomize.py").write_text(LIKE_A_MAC)
     env = {"PYTHONPATH": str(site), "NUMBA_THREADING_LAYER": "workqueue"}
     prompts = tiny.prompts([5, 100])
-    with serve(
-        tiny_model, "--threads", 2, command=[site / "bin/kvmesh"], env=env, cwd=tmp_path
-    ) as mesh:
-        with mesh.handing_off(prompts, tiny.KV_BYTES_PER_TOKEN):
-            answers = mesh.generate_all(prompts, 4)
+    with (
+        serve(
+            tiny_model, "--threads", 2, command=[site / "bin/kvmesh"], env=env, cwd=tmp_path
+        ) as mesh,
+        mesh.handing_off(prompts, tiny.KV_BYTES_PER_TOKEN),
+    ):
+        answers = mesh.generate_all(prompts, 4)
     for prompt, answer in zip(prompts, answers, strict=True):
         tiny_judge.check(prompt, *answer, 4)
     assert list(site.rglob("*.nbi")), "the workers did not run the installed copy"

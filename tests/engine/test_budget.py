@@ -38,9 +38,9 @@ def test_the_cache_is_no_larger_than_every_sequence_could_fill(plan):
 
 def test_too_little_memory_names_what_would_fit(plan):
     fixed = budget(plan(), 0, GIB)
-    with pytest.raises(StartupError, match="too little memory.*--kv-blocks 20 or fewer"):
+    with pytest.raises(StartupError, match=r"too little memory.*--kv-blocks 20 or fewer"):
         budget(plan(kv_blocks=21), 0, fixed.weights + fixed.working + 20 * fixed.block_bytes)
-    with pytest.raises(StartupError, match="too little memory.*smaller model"):
+    with pytest.raises(StartupError, match=r"too little memory.*smaller model"):
         budget(plan(), 0, fixed.weights)
 
 

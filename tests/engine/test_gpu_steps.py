@@ -42,7 +42,7 @@ class HostTouches(TorchDispatchMode):
 
 @pytest.fixture
 def dataless(tiny_model, monkeypatch):
-    """Meta tensors hold no values, so reading one on the host, or a shape that needs one, raises."""
+    """Meta tensors hold no values: reading one on the host, or a shape that needs one, raises."""
     monkeypatch.setattr("kvmesh.models.weights._checksum", lambda *args: 0)
     return Inline(tiny_model, "gpu", "meta", dtype="bfloat16", max_num_seqs=24)
 

@@ -116,7 +116,8 @@ class Process:
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.popen.pid, signal.SIGKILL)
-            print(self.log)
+            if kind or self.popen.returncode != self.exit_code:
+                print(self.log)
             self._log.close()
 
 

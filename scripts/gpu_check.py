@@ -1,0 +1,153 @@
+"""`make gpu-check`: every check that needs a GPU, offline, with the Python that runs this.
+
+That Python needs torch, triton and transformers. Smaller packages that it lacks are taken from
+.wheels, which `make gpu-wheels` fills on a machine with a network.
+"""
+
+import argparse
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+WHEELS = ROOT / ".wheels"
+SITE = WHEELS / "site"
+LIMIT_SECONDS = 450
+BENCHMARK_SECONDS = 110
+# Too large to carry, or not used on a GPU.
+ASSUMED = (
+    "torch",
+    "triton",
+    "transformers",
+    "tokenizers",
+    "safetensors",
+    "huggingface-hub",
+    "numpy",
+    "numba",
+)
+
+PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"
+# These run side by side, and the benchmark then runs alone.
+CHECKS = {
+    "kernels in bf16": ("tests/kernels", "-k", "not -float16 and not -float32"),
+    "graph replay": ("tests/engine/test_gpu_steps.py",),
+    "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),
+    "TP, resharding, killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
+    "doctor": ("tests/cli/test_doctor.py",),
+}
+
+
+class Row(NamedTuple):
+    name: str
+    verdict: str
+    seconds: float
+    summary: str
+
+
+def carried() -> list[str]:
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = [*project["dependencies"], "pytest>=8.0", "pytest-timeout>=2.3"]
+    return [each for each in wanted if each.split(">=")[0] not in ASSUMED]
+
+
+def is_missing(requirement: str) -> bool:
+    def numbers(version: str) -> list[int]:
+        return [int(part) for part in re.findall(r"\d+", version)]
+
+    name, oldest = requirement.split(">=")
+    try:
+        return numbers(metadata.version(name)) < numbers(oldest)
+    except metadata.PackageNotFoundError:
+        return True
+
+
+def fetch_wheels(python_version: str) -> None:
+    platforms = [f"--platform=manylinux{tag}_x86_64" for tag in ("2014", "_2_17", "_2_28")]
+    target = ["--only-binary=:all:", f"--python-version={python_version}", *platforms]
+    pins = ["-c", str(ROOT / "constraints.txt")]
+    pip = [sys.executable, "-m", "pip", "download", "-q", "-d", str(WHEELS)]
+    subprocess.run([*pip, *pins, *target, *carried()], check=True)
+
+
+def install_missing() -> None:
+    sys.path.insert(0, str(SITE))
+    if missing := list(filter(is_missing, carried())):
+        offline = ["--no-index", f"--find-links={WHEELS}", f"--target={SITE}", "--upgrade"]
+        if subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", *offline, *missing]
+        ).returncode:
+            sys.exit(
+                f"error: {', '.join(missing)} are missing; run `make gpu-wheels` and copy .wheels"
+            )
+
+
+def run(name: str, arguments: tuple[str, ...], deadline: float) -> Row:
+    path = os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.environ.get("PYTHONPATH")]))
+    environment, began = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}, time.monotonic()
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(
+            [sys.executable, *arguments],
+            cwd=ROOT,
+            env=environment,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+        try:
+            verdict = "FAILED" if process.wait(max(1, deadline - began)) else "passed"
+        except subprocess.TimeoutExpired:
+            verdict = "TIMED OUT"
+            process.send_signal(signal.SIGINT)  # a test then stops the workers that it started
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        log.seek(0)
+        output = log.read().strip()
+    summary = output.rpartition("\n")[2]
+    if verdict != "passed":
+        print(f"\n----- {name} -----\n{output[-6000:]}", flush=True)
+    elif " skipped" in summary and " passed" not in summary:
+        verdict = "skipped"
+    return Row(name, verdict, time.monotonic() - began, summary[:110])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fetch-wheels", metavar="PYTHON_VERSION", help="fill .wheels, and exit")
+    parser.add_argument("--rehearse", action="store_true", help="run the CPU twins of the checks")
+    options = parser.parse_args()
+    if options.fetch_wheels:
+        fetch_wheels(options.fetch_wheels)
+        return
+    deadline = time.monotonic() + LIMIT_SECONDS
+    probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
+    if not options.rehearse and subprocess.run(probe, capture_output=True).returncode:
+        sys.exit(f"error: {sys.executable} has no torch that finds a GPU; name one with PYTHON=")
+    install_missing()
+    marks, size = ("not gpu", "toy") if options.rehearse else ("gpu", "1b")
+    with ThreadPoolExecutor(min(len(CHECKS), os.cpu_count() or 1)) as pool:
+        jobs = [
+            pool.submit(run, name, (*PYTEST, "-m", marks, *tests), deadline - BENCHMARK_SECONDS)
+            for name, tests in CHECKS.items()
+        ]
+    rows = [job.result() for job in jobs]
+    rows.append(run("benchmark", ("-m", "benchmarks.offline", size), deadline))
+    print("\nA rehearsal, which shows nothing about a GPU:" if options.rehearse else "")
+    for row in rows:
+        print(f"{row.name:28} {row.verdict:10} {row.seconds:4.0f} s  {row.summary}")
+    sys.exit(any(row.verdict not in ("passed", "skipped") for row in rows))
+
+
+if __name__ == "__main__":
+    main()

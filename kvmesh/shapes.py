@@ -2,11 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from kvmesh.errors import StartupError
 
 PROTOCOL_VERSION = 1  # of worker.proto
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,19 @@ and replayed on new contents of the same input tensors.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from kvmesh.shapes import Activation
+
 T = TypeVar("T")
+
+# See `add_residual`.
+ResidualForm = Literal["sequential", "parallel", "post_norm"]
 
 
 @dataclass(frozen=True)
@@ -55,11 +60,38 @@ class Sampled(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """A [rows, columns] weight, laid out as its back end likes."""
+    """A [rows, columns] weight, or a stack of them, laid out as its back end likes."""
 
     data: Tensor
     rows: int
     columns: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or with `centred` a LayerNorm."""
+
+    weight: Tensor
+    eps: float
+    bias: Tensor | None = None
+    centred: bool = False
+
+
+@dataclass(frozen=True)
+class Attention:
+    scale: float
+    window: int = 0  # a token sees this many, itself included; 0 is all
+    slopes: Tensor | None = None  # ALiBi, float32 [heads]: a score loses slope * distance
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Gated SiLU MLPs, of which each row takes the `active` with the highest router logits."""
+
+    mlp_in: Matrix  # a stack of [gates and then ups, width]
+    mlp_out: Matrix  # a stack of [width, inner width]
+    active: int
+    renormalise: bool  # whether the softmax weights of those chosen are scaled to sum to 1
 
 
 class Ops(ABC):
@@ -71,8 +103,22 @@ class Ops(ABC):
         self.activation_dtype = dtype
 
     def matrix(self, weight: Tensor) -> Matrix:
-        """Prepare a checkpoint's [outputs, inputs] tensor for `linear` and `embed`."""
-        return Matrix(weight.to(self.device, self.dtype).contiguous(), *weight.shape)
+        """Prepare an [outputs, inputs] tensor for `linear` and `embed`, or a stack for experts."""
+        matrix = self.blank_matrix(weight.shape, weight.dtype)
+        for index, each in enumerate(weight.reshape(-1, *weight.shape[-2:])):
+            self.fill_matrix(matrix, index, [each])
+        return matrix
+
+    def blank_matrix(self, shape: tuple[int, ...], stored: torch.dtype) -> Matrix:
+        return Matrix(torch.empty(shape, dtype=self.dtype, device=self.device), *shape[-2:])
+
+    def fill_matrix(self, matrix: Matrix, index: int, parts: Iterable[Tensor]) -> None:
+        """Write one matrix of a stack, some rows at a time. Rows left over are zeros."""
+        rest = matrix.data.view(-1, matrix.rows, matrix.columns)[index]
+        for part in parts:
+            rest[: len(part)] = part
+            rest = rest[len(part) :]
+        rest.zero_()
 
     def vector(self, weight: Tensor) -> Tensor:
         """Prepare a checkpoint's bias or norm weight."""
@@ -116,25 +162,61 @@ class Ops(ABC):
 
     @abstractmethod
     def norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, norm: Norm, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The RMS norm of x + residual, and that sum. `residual` may be overwritten."""
+        """The norm of x + residual + bias, and that sum, which is rounded to x's type first.
 
-    @abstractmethod
-    def gate(self, x: Tensor) -> Tensor:
-        """silu(first half of each row) * second half."""
-
-    @abstractmethod
-    def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -> Tensor:
-        """Turn Q and K by their positions, write K and V to one layer's pages, and return Q.
-
-        A row of `qkv` is all query heads, then the K heads, then the V heads; it may be
-        overwritten. `angles` is float32 [positions, head size]: cosines, then sines. Element i of
-        a head pairs with element i + head size / 2.
+        With no bias, `residual` may be overwritten by the sum. With one, the sum is left for
+        `add_residual` to form: no input changes, and the second result is `residual` itself.
         """
 
     @abstractmethod
-    def attend(self, q: Tensor, pages: Tensor, batch: Batch, scale: float) -> Tensor:
+    def add_residual(
+        self,
+        form: ResidualForm,
+        hidden: Tensor,
+        residual: Tensor,
+        attention: Tensor | None,
+        biases: tuple[Tensor | None, Tensor | None],
+        ranks: int,
+    ) -> Tensor:
+        """This rank's term of a block's output. `hidden` may be overwritten.
+
+        A sum over `ranks` follows, so what every rank holds whole is divided by their number. With
+        b the sum of the attention's and the MLP's biases:
+
+        sequential  hidden + (residual + attention + b) / ranks
+        parallel    hidden + attention + (residual + b) / ranks
+        post_norm   hidden + (residual + b) / ranks, with no `attention`
+        """
+
+    @abstractmethod
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        """f(x), or if `gated`, f(first half of each row) * second half. x may be overwritten."""
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        """The weighted sum of each row's experts. Of equal logits, the lower index is chosen."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        pages: Tensor,
+        batch: Batch,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        """Turn Q and K by their positions, write K and V to one layer's pages, and return Q.
+
+        A row of `qkv` is all query heads, then the K heads, then the V heads; it may be
+        overwritten. `head_norms` are RMS norms with one eps, for each Q head and each K head,
+        applied first. `angles` is float32 [positions, width]: cosines, then sines. In a head's
+        first `width` elements, i pairs with i + width / 2; the rest, or with no angles all, stay.
+        """
+
+    @abstractmethod
+    def attend(self, q: Tensor, pages: Tensor, batch: Batch, attention: Attention) -> Tensor:
         """Causal attention of [rows, heads * head size] queries over one layer's pages.
 
         Consecutive query heads share a KV head. Slots that hold no token may contain NaN.

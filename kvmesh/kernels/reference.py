@@ -1,12 +1,32 @@
 """Every op in plain torch, one sequence at a time: the judge of the other back ends."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvmesh.kernels.ops import Batch, Matrix, Ops, Sampled, Sampling
+from kvmesh.kernels.ops import (
+    Attention,
+    Batch,
+    Experts,
+    Matrix,
+    Norm,
+    Ops,
+    ResidualForm,
+    Sampled,
+    Sampling,
+)
+from kvmesh.shapes import Activation
 
 _WORD = 0xFFFFFFFF
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 class ReferenceOps(Ops):
@@ -22,28 +42,62 @@ class ReferenceOps(Ops):
         return F.linear(x, weight.data, bias)
 
     def norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, norm: Norm, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        total = x if residual is None else x + residual
-        wide = total.float()
-        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
-        return normed.to(x.dtype), total
+        total = _add(x, residual, bias).to(x.dtype)
+        kept = total if bias is None or residual is None else residual
+        return _normed(total, norm).to(x.dtype), kept
 
-    def gate(self, x: Tensor) -> Tensor:
+    def add_residual(
+        self,
+        form: ResidualForm,
+        hidden: Tensor,
+        residual: Tensor,
+        attention: Tensor | None,
+        biases: tuple[Tensor | None, Tensor | None],
+        ranks: int,
+    ) -> Tensor:
+        own, shared = (attention, None) if form == "parallel" else (None, attention)
+        return (_add(hidden, own) + _add(residual, shared, *biases) / ranks).to(hidden.dtype)
+
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _ACTIVATIONS[kind](x.float()).to(x.dtype)
         gate, up = x.float().chunk(2, dim=-1)
-        return (F.silu(gate) * up).to(x.dtype)
+        return (_ACTIVATIONS[kind](gate) * up).to(x.dtype)
 
-    def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        ranked = router_logits.sort(dim=-1, descending=True, stable=True).indices
+        chosen = ranked[:, : experts.active]
+        weights = router_logits.float().softmax(-1).gather(1, chosen)
+        if experts.renormalise:
+            weights = weights / weights.sum(-1, keepdim=True)
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, places = (chosen == expert).nonzero(as_tuple=True)
+            inner = self.activate(F.linear(x[rows], experts.mlp_in.data[expert]), "silu", True)
+            out[rows] += weights[rows, places, None] * F.linear(inner, experts.mlp_out.data[expert])
+        return out.to(x.dtype)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        pages: Tensor,
+        batch: Batch,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
         _, _, kv_heads, _, size = pages.shape
-        heads = qkv.unflatten(1, (-1, size))
-        cos, sin = angles[batch.positions.long(), None].chunk(2, dim=-1)
-        low, high = heads[:, :-kv_heads].float().chunk(2, dim=-1)
-        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
-        keys_and_values = torch.stack([turned[:, -kv_heads:], heads[:, -kv_heads:]])
-        self.scatter(pages[None], batch.slots, keys_and_values[None])
-        return turned[:, :-kv_heads].flatten(1)
+        heads = qkv.float().unflatten(1, (-1, size))
+        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        if head_norms:
+            q, k = _normed(q, head_norms[0]), _normed(k, head_norms[1])
+        if angles is not None:
+            q, k = (_turned(x, angles[batch.positions.long(), None]) for x in (q, k))
+        self.scatter(pages[None], batch.slots, torch.stack([k, v])[None].to(pages.dtype))
+        return q.flatten(1).to(qkv.dtype)
 
-    def attend(self, q: Tensor, pages: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(self, q: Tensor, pages: Tensor, batch: Batch, attention: Attention) -> Tensor:
         _, _, kv_heads, block_size, size = pages.shape
         out = torch.empty_like(q)
         starts = batch.starts.tolist()
@@ -53,9 +107,12 @@ class ReferenceOps(Ops):
             blocks = batch.tables[batch.table_starts[sequence] + seen // block_size].long()
             keys, values = pages.transpose(2, 3)[:, blocks, seen % block_size].float()
             queries = q[rows].float().unflatten(1, (kv_heads, -1, size))
-            scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * scale
-            future = seen > batch.positions[rows, None]
-            weights = scores.masked_fill(future, -torch.inf).softmax(-1)
+            scores = torch.einsum("qhgd,khd->hgqk", queries, keys) * attention.scale
+            distance = batch.positions[rows, None] - seen
+            if attention.slopes is not None:
+                scores -= attention.slopes.view(kv_heads, -1, 1, 1) * distance
+            hidden = (distance < 0) | (distance >= (attention.window or length))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
         return out
 
@@ -78,6 +135,26 @@ class ReferenceOps(Ops):
     def scatter(self, cache: Tensor, slots: Tensor, values: Tensor) -> None:
         size = cache.shape[4]
         cache.transpose(3, 4)[:, :, slots.long() // size, slots.long() % size] = values
+
+
+def _add(first: Tensor, *others: Tensor | None) -> Tensor:
+    return sum((other.float() for other in others if other is not None), first.float())
+
+
+def _normed(x: Tensor, norm: Norm) -> Tensor:
+    x = x.float()
+    if norm.centred:
+        x = x - x.mean(-1, keepdim=True)
+    return _add(
+        x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.eps) * norm.weight, norm.bias
+    )
+
+
+def _turned(heads: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles.chunk(2, dim=-1)
+    half = cos.shape[-1]
+    low, high, rest = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
 def kept_tokens(scaled: Tensor, sampling: Sampling) -> Tensor:

@@ -1,13 +1,16 @@
 """A quick comparison of a back end with the reference, on the machine at hand."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import get_args
 
 import torch
 from torch import Tensor
 
 from kvmesh.errors import first_line
-from kvmesh.kernels.ops import Batch, Ops, Sampling
+from kvmesh.kernels.ops import Attention, Batch, Experts, Norm, Ops, ResidualForm, Sampling
 from kvmesh.kernels.reference import ReferenceOps
+from kvmesh.shapes import Activation
 
 _WIDTH, _HEADS, _KV_HEADS, _SIZE, _BLOCK = 320, 6, 2, 64, 16
 _TABLES = [[5, 2, 7], [1, 6, 3, 4]]
@@ -24,6 +27,9 @@ class _Trial:
     def random(self, *shape: int) -> Tensor:
         values = torch.randint(-64, 64, shape, generator=self._generator) / 64
         return values.to(self.ops.device, self.ops.activation_dtype)
+
+    def vector(self, width: int = _WIDTH) -> Tensor:
+        return self.ops.vector(self.random(width))
 
     def ints(self, values: list) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.ops.device)
@@ -54,16 +60,45 @@ class _Trial:
         return out
 
 
-def _rotary(t: _Trial) -> Tensor:
+def _layer_norm(t: _Trial) -> Tensor:
+    norm = Norm(t.vector(), 1e-5, t.vector(), centred=True)
+    return t.ops.norm(t.random(9, _WIDTH) + 1, t.random(9, _WIDTH), norm, t.vector())[0]
+
+
+def _residual(t: _Trial) -> Tensor:
+    def term(form: ResidualForm) -> Tensor:
+        hidden, residual = t.random(9, _WIDTH), t.random(9, _WIDTH)
+        attention = None if form == "post_norm" else t.random(9, _WIDTH)
+        return t.ops.add_residual(form, hidden, residual, attention, (t.vector(), t.vector()), 2)
+
+    return torch.cat([term(form) for form in get_args(ResidualForm)])
+
+
+def _activations(t: _Trial) -> Tensor:
+    cases = [(kind, gated) for kind in get_args(Activation) for gated in (False, True)]
+    return torch.cat([t.ops.activate(4 * t.random(3, _WIDTH), *case) for case in cases], dim=1)
+
+
+def _experts(t: _Trial) -> Tensor:
+    mlp_in, mlp_out = t.random(5, 2 * _SIZE, _WIDTH) / 4, t.random(5, _WIDTH, _SIZE) / 4
+    experts = Experts(t.ops.matrix(mlp_in), t.ops.matrix(mlp_out), active=2, renormalise=True)
+    # Few rows and many, which a back end may treat differently.
+    mixed = [t.ops.mix_experts(t.random(n, _WIDTH), t.random(n, 5), experts) for n in (1, 70)]
+    return torch.cat(mixed)
+
+
+def _rotary(t: _Trial, turned: int = _SIZE, normed: bool = False) -> Tensor:
     cache, batch = t.cache(), t.batch()
     qkv = t.random(len(batch.slots), (_HEADS + 2 * _KV_HEADS) * _SIZE)
-    q = t.ops.rotate_and_store(qkv, t.random(64, _SIZE).float(), cache[0], batch)
+    norms = (Norm(t.vector(_SIZE), 1e-5), Norm(t.vector(_SIZE), 1e-5)) if normed else None
+    q = t.ops.rotate_and_store(qkv, t.random(64, turned).float(), cache[0], batch, norms)
     return torch.cat([q.flatten(), t.contents(cache).flatten()])
 
 
-def _attention(t: _Trial) -> Tensor:
+def _attention(t: _Trial, window: int = 0, alibi: bool = False) -> Tensor:
     batch = t.batch()
-    return t.ops.attend(t.random(len(batch.slots), _HEADS * _SIZE), t.cache()[0], batch, 1.0)
+    attention = Attention(1.0, window, t.random(_HEADS).float().abs() if alibi else None)
+    return t.ops.attend(t.random(len(batch.slots), _HEADS * _SIZE), t.cache()[0], batch, attention)
 
 
 def _sampling(t: _Trial) -> Tensor:
@@ -81,12 +116,18 @@ _TRIALS: dict[str, Callable[[_Trial], Tensor]] = {
     "take": lambda t: t.ops.take(t.random(9, _WIDTH), t.ints([8, 0, 3])),
     "linear": lambda t: t.ops.linear(t.random(19, _WIDTH), t.ops.matrix(t.random(70, _WIDTH))),
     "norm": lambda t: torch.cat(
-        t.ops.norm(t.random(9, _WIDTH), t.random(9, _WIDTH), t.ops.vector(t.random(_WIDTH)), 1e-5)
+        t.ops.norm(t.random(9, _WIDTH), t.random(9, _WIDTH), Norm(t.vector(), 1e-5))
     ),
-    "gate": lambda t: t.ops.gate(t.random(9, 2 * _WIDTH)),
+    "layer norm": _layer_norm,
+    "residual": _residual,
+    "activations": _activations,
+    "experts": _experts,
     "gather and scatter": lambda t: t.contents(t.cache()),
     "rotary": _rotary,
+    "partial rotary with head norms": partial(_rotary, turned=_SIZE // 4, normed=True),
     "attention": _attention,
+    "attention in a window": partial(_attention, window=20),
+    "attention with ALiBi": partial(_attention, alibi=True),
     "sampling": _sampling,
 }
 

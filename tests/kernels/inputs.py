@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from kvmesh.kernels.ops import Batch, Ops, Sampling
+from kvmesh.kernels.ops import Attention, Batch, Norm, Ops, Sampling
 
-Record = TypeVar("Record", Batch, Sampling)
+Record = TypeVar("Record", Attention, Batch, Norm, Sampling)
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 
@@ -33,6 +33,15 @@ def placed(ops: Ops, x: Tensor, gap: int = 0) -> Tensor:
     """A copy on the back end's device, with `gap` NaNs between one row and the next."""
     room = torch.full((x.shape[0], x.shape[1] + gap), torch.nan, dtype=x.dtype, device=ops.device)
     return room[:, : x.shape[1]].copy_(x)
+
+
+def vector(ops: Ops, values: Tensor | None) -> Tensor | None:
+    return None if values is None else ops.vector(values)
+
+
+def random_norm(judge: Ops, width: int, centred: bool = False, biased: bool = False) -> Norm:
+    bias = judge.vector(torch.randn(width)) if biased else None
+    return Norm(judge.vector(torch.randn(width)), 1e-5, bias, centred)
 
 
 def moved(ops: Ops, record: Record) -> Record:

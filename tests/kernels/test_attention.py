@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from kvmesh.kernels.ops import Attention
 from tests.kernels.inputs import (
     activations,
     angle_table,
@@ -20,16 +21,19 @@ from tests.kernels.inputs import (
 slow = pytest.mark.slow
 
 
-def check(ops, judge, case, kv_heads, group, size, block_size, gap=0):
+def check(ops, judge, case, kv_heads, group, size, block_size, gap=0, window=0, alibi=False):
     q = activations(ops, len(case.batch.slots), kv_heads * group * size)
     values = torch.randn(1, 2, len(case.held), kv_heads, size)
     shape = (1, case.blocks, kv_heads, block_size, size)
     cache, expected_cache = poisoned_cache(ops, *shape), poisoned_cache(judge, *shape)
     write(ops, cache, case.held, values)
     write(judge, expected_cache, case.held, values)
-    scale = size**-0.5
-    actual = ops.attend(placed(ops, q, gap), cache[0], moved(ops, case.batch), scale)
-    assert_close(actual, judge.attend(q, expected_cache[0], case.batch, scale))
+    slopes = 2 ** -torch.linspace(0.5, 8, kv_heads * group) if alibi else None
+    attention = Attention(size**-0.5, window, slopes)
+    actual = ops.attend(
+        placed(ops, q, gap), cache[0], moved(ops, case.batch), moved(ops, attention)
+    )
+    assert_close(actual, judge.attend(q, expected_cache[0], case.batch, attention))
 
 
 @pytest.mark.parametrize(
@@ -37,6 +41,7 @@ def check(ops, judge, case, kv_heads, group, size, block_size, gap=0):
     [
         (2, 3, 64, 16, 0),
         (1, 1, 6, 1, 3),
+        (2, 1, 3, 16, 0),
         pytest.param(2, 4, 128, 16, 512, marks=slow),
         pytest.param(1, 8, 80, 24, 0, marks=slow),
         pytest.param(3, 1, 64, 64, 1, marks=slow),
@@ -68,6 +73,48 @@ def test_lengths(ops, judge, decodes, chunks):
     check(ops, judge, paged(decodes, chunks, 16), 1, 4, 32, 16)
 
 
+@pytest.mark.parametrize(
+    "window", [5, *(pytest.param(size, marks=slow) for size in (1, 16, 64, 65, 150, 2**31 - 1))]
+)
+def test_a_window_hides_older_tokens(ops, judge, window):
+    case = paged([1, 5, 6, 64, 65, 200], [(0, 70), (190, 37)], 16, padding=1)
+    check(ops, judge, case, 1, 2, 16, 16, window=window)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("decodes", "chunks", "group", "window"),
+    [
+        pytest.param([1500, 3], [], 4, 40, id="splits wholly before the window"),
+        pytest.param([1500], [], 4, 700, id="a window of several splits"),
+        pytest.param([], [(900, 5)], 4, 300, id="a long history"),
+        pytest.param([], [(0, 300)], 1, 3, id="queries of a tile that share no key"),
+        pytest.param([], [(250, 140)], 1, 260, id="queries of a tile that share many"),
+    ],
+)
+def test_windows_in_long_contexts(ops, judge, decodes, chunks, group, window):
+    check(ops, judge, paged(decodes, chunks, 16), 1, group, 16, 16, window=window)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "size", "window"),
+    [
+        (2, 2, 16, 0),
+        pytest.param(3, 1, 3, 0, marks=slow),
+        pytest.param(1, 19, 16, 0, marks=slow),
+        pytest.param(2, 3, 64, 100, marks=slow),
+    ],
+)
+def test_alibi_lowers_scores_by_distance(ops, judge, kv_heads, group, size, window):
+    case = paged([1, 270], [(0, 19), (131, 13)], 16)
+    check(ops, judge, case, kv_heads, group, size, 16, window=window, alibi=True)
+
+
+@slow
+def test_alibi_keeps_its_precision_far_into_a_context(ops, judge):
+    check(ops, judge, paged([2100], [(2100, 3)], 16), 1, 2, 16, 16, alibi=True)
+
+
 @slow
 def test_more_query_heads_to_a_kv_head_than_fit_a_tile(ops, judge):
     check(ops, judge, paged([40], [(70, 3)], 16), 1, 142, 8, 16)
@@ -82,7 +129,8 @@ def test_scores_too_large_to_exponentiate(ops, judge):
     for side in (ops, judge):
         cache = poisoned_cache(side, 1, case.blocks, 1, 16, 16)
         write(side, cache, case.held, values)
-        results.append(side.attend(placed(side, q), cache[0], moved(side, case.batch), 16.0))
+        batch = moved(side, case.batch)
+        results.append(side.attend(placed(side, q), cache[0], batch, Attention(16.0)))
     assert_close(*results)
 
 
@@ -110,8 +158,8 @@ def test_a_page_past_two_to_the_31_elements(ops, judge):
 
     own = placed(ops, qkv.to(ops.activation_dtype))
     q = ops.rotate_and_store(own, angles.to(ops.device), cache[0], moved(ops, batch))
-    actual = ops.attend(q, cache[0], moved(ops, batch), 0.125)
+    actual = ops.attend(q, cache[0], moved(ops, batch), Attention(0.125))
 
     q = judge.rotate_and_store(qkv, angles, expected_cache[0], near).to(ops.activation_dtype)
-    assert_close(actual, judge.attend(q, expected_cache[0], near, 0.125))
+    assert_close(actual, judge.attend(q, expected_cache[0], near, Attention(0.125)))
     assert torch.equal(read(ops, cache, held), read(judge, expected_cache, near_case.held))

@@ -10,6 +10,7 @@ from triton.backends.compiler import GPUTarget
 from kvmesh.kernels.check import check_kernels
 from kvmesh.kernels.gpu import GpuOps
 from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.ops import Attention
 from kvmesh.kernels.reference import ReferenceOps
 from tests.kernels import test_attention, test_sampling
 from tests.kernels.builds import HARDWARE, MODELS, launches_of_a_step, variant
@@ -90,7 +91,7 @@ def test_a_graph_replays_on_other_contexts_and_sampling_options():
                 getattr(record, name)[: len(value)].copy_(value)
 
     def step():
-        attended = ops.attend(q, pages, batch, 0.1)
+        attended = ops.attend(q, pages, batch, Attention(0.1))
         return attended, *ops.sample(ops.linear(attended, head), options)
 
     fill(batch, short.batch)

@@ -12,6 +12,7 @@ from tests.kernels.inputs import (
     paged,
     placed,
     poisoned_cache,
+    random_norm,
     read,
     write,
 )
@@ -21,6 +22,32 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def check_rotary(ops, judge, heads, kv_heads, size, block_size, gap, turned, normed=False):
+    case = paged([30], [(0, 2), (22, 3)], block_size)
+    qkv = activations(ops, 6, (heads + 2 * kv_heads) * size)
+    angles = angle_table(30, turned) if turned else None
+    norms = (random_norm(judge, size), random_norm(judge, size)) if normed else None
+    shape = (2, case.blocks, kv_heads, block_size, size)
+    cache, expected_cache = poisoned_cache(ops, *shape), poisoned_cache(judge, *shape)
+
+    q = ops.rotate_and_store(
+        placed(ops, qkv, gap),
+        angles.to(ops.device) if turned else None,
+        cache[1],
+        moved(ops, case.batch),
+        norms and (moved(ops, norms[0]), moved(ops, norms[1])),
+    )
+
+    # The judge stores what it is given, so let it round afterwards.
+    wide_cache = expected_cache.to(qkv.dtype)
+    assert_close(q, judge.rotate_and_store(qkv, angles, wide_cache[1], case.batch, norms))
+    every_slot = torch.arange(case.blocks * block_size, dtype=torch.int32)
+    actual = read(ops, cache, every_slot)
+    expected = read(judge, expected_cache.copy_(wide_cache), every_slot)
+    assert torch.equal(actual.isnan(), expected.isnan())
+    assert_close(actual.nan_to_num(), expected.nan_to_num())
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "block_size", "gap"),
     [(1, 1, 6, 1, 0), (9, 3, 64, 16, 0), (4, 1, 80, 24, 7), (32, 8, 128, 4, 0), (34, 2, 10, 64, 1)],
@@ -28,24 +55,19 @@ def assert_same(actual, expected):
 def test_rotate_and_store_writes_its_own_slots_and_no_others(
     ops, judge, heads, kv_heads, size, block_size, gap
 ):
-    case = paged([30], [(0, 2), (22, 3)], block_size)
-    qkv = activations(ops, 6, (heads + 2 * kv_heads) * size)
-    angles = angle_table(30, size)
-    shape = (2, case.blocks, kv_heads, block_size, size)
-    cache, expected_cache = poisoned_cache(ops, *shape), poisoned_cache(judge, *shape)
+    check_rotary(ops, judge, heads, kv_heads, size, block_size, gap, turned=size)
 
-    q = ops.rotate_and_store(
-        placed(ops, qkv, gap), angles.to(ops.device), cache[1], moved(ops, case.batch)
-    )
 
-    # The judge stores what it is given, so let it round afterwards.
-    wide_cache = expected_cache.to(qkv.dtype)
-    assert_close(q, judge.rotate_and_store(qkv, angles, wide_cache[1], case.batch))
-    every_slot = torch.arange(case.blocks * block_size, dtype=torch.int32)
-    actual = read(ops, cache, every_slot)
-    expected = read(judge, expected_cache.copy_(wide_cache), every_slot)
-    assert torch.equal(actual.isnan(), expected.isnan())
-    assert_close(actual.nan_to_num(), expected.nan_to_num())
+@pytest.mark.parametrize(("size", "turned"), [(64, 16), (80, 20), (7, 2), (64, 0), (3, 0), (1, 0)])
+def test_rotary_turns_part_of_a_head_or_none(ops, judge, size, turned):
+    check_rotary(ops, judge, 4, 2, size, 16, 3, turned)
+
+
+@pytest.mark.parametrize(
+    ("heads", "size", "turned"), [(18, 128, 128), (2, 6, 6), (4, 80, 20), (2, 3, 0)]
+)
+def test_head_norms_come_before_the_turn_and_spare_the_values(ops, judge, heads, size, turned):
+    check_rotary(ops, judge, heads, 2, size, 16, 0, turned, normed=True)
 
 
 @pytest.mark.parametrize(

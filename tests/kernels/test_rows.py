@@ -1,9 +1,12 @@
-"""The ops that treat each row alone: embed, take, linear, norm and gate."""
+"""The ops that treat each row alone: embed, take, linear, norm and activate."""
+
+from typing import get_args
 
 import pytest
 import torch
 
-from tests.kernels.inputs import activations, assert_close, ints, placed
+from kvmesh.shapes import Activation
+from tests.kernels.inputs import activations, assert_close, ints, moved, placed, random_norm
 
 SHAPES = [(1, 1, 0), (3, 37, 5), (5, 576, 0), (2, 4099, 13)]  # rows, width, gap between rows
 shapes = pytest.mark.parametrize(("rows", "width", "gap"), SHAPES)
@@ -43,31 +46,75 @@ def test_linear(ops, judge, rows, inputs, outputs, gap, stored, biased):
     assert_close(actual, expected.to(x.dtype))
 
 
+norms = pytest.mark.parametrize(
+    ("centred", "biased"),
+    [(False, False), (True, False), (True, True)],
+    ids=["rms", "layer", "layer with bias"],
+)
+
+
 @shapes
+@norms
 @pytest.mark.parametrize("added", [False, True])
-def test_norm_returns_the_normed_sum_and_the_sum(ops, judge, rows, width, gap, added):
-    x, weight = activations(ops, rows, width), torch.randn(width)
+def test_norm_returns_the_normed_sum_and_the_sum(
+    ops, judge, rows, width, gap, centred, biased, added
+):
+    x, norm = activations(ops, rows, width), random_norm(judge, width, centred, biased)
     residual = activations(ops, rows, width) if added else None
     own = placed(ops, residual, 2 * gap) if added else None
-    normed, total = ops.norm(placed(ops, x, gap), own, ops.vector(weight), 1e-5)
-    expected, expected_total = judge.norm(x, residual, judge.vector(weight), 1e-5)
+    normed, total = ops.norm(placed(ops, x, gap), own, moved(ops, norm))
+    expected, expected_total = judge.norm(x, residual, norm)
     assert_close(normed, expected)
     assert torch.equal(total.cpu(), expected_total)
 
 
+@shapes
+@norms
+def test_norm_with_a_bias_to_add_changes_no_input(ops, judge, rows, width, gap, centred, biased):
+    x, residual = activations(ops, rows, width), activations(ops, rows, width)
+    bias, norm = torch.randn(width), random_norm(judge, width, centred, biased)
+    own_x, own_residual = placed(ops, x, gap), placed(ops, residual, 2 * gap)
+    normed, kept = ops.norm(own_x, own_residual, moved(ops, norm), ops.vector(bias))
+    assert_close(normed, judge.norm(x, residual, norm, judge.vector(bias))[0])
+    assert kept is own_residual
+    assert torch.equal(own_x.cpu(), x)
+    assert torch.equal(own_residual.cpu(), residual)
+
+
+@norms
 @pytest.mark.parametrize("magnitude", [0, 1e-3, 1e4])
-def test_norm_of_tiny_and_huge_rows(ops, judge, magnitude):
-    x, weight = activations(ops, 2, 96) * magnitude, torch.randn(96)
-    normed, _ = ops.norm(placed(ops, x), None, ops.vector(weight), 1e-6)
-    assert_close(normed, judge.norm(x, None, judge.vector(weight), 1e-6)[0])
+def test_norm_of_tiny_and_huge_rows(ops, judge, magnitude, centred, biased):
+    x, norm = activations(ops, 2, 96) * magnitude, random_norm(judge, 96, centred, biased)
+    normed, _ = ops.norm(placed(ops, x), None, moved(ops, norm))
+    assert_close(normed, judge.norm(x, None, norm)[0])
+
+
+@pytest.mark.parametrize("width", [96, 1232])
+def test_layer_norm_of_rows_with_a_large_mean(ops, judge, width):
+    """The mean of the squares less the square of the mean would be some percent out here."""
+    x, norm = activations(ops, 3, width) + 1000, random_norm(judge, width, True, True)
+    normed, _ = ops.norm(placed(ops, x), None, moved(ops, norm))
+    weight, bias = norm.weight.double(), norm.bias.double()
+    expected = torch.layer_norm(x.double(), [width], weight, bias, norm.eps)
+    tolerance = max(2e-3, 2 * torch.finfo(x.dtype).eps)
+    torch.testing.assert_close(normed.cpu().double(), expected, rtol=tolerance, atol=tolerance)
+
+
+kinds = pytest.mark.parametrize("kind", get_args(Activation))
+gatings = pytest.mark.parametrize("gated", [False, True], ids=["plain", "gated"])
 
 
 @shapes
-def test_gate(ops, judge, rows, width, gap):
-    x = activations(ops, rows, 2 * width) * 3
-    assert_close(ops.gate(placed(ops, x, gap)), judge.gate(x))
+@kinds
+@gatings
+def test_activate(ops, judge, rows, width, gap, kind, gated):
+    x = activations(ops, rows, (1 + gated) * width) * 3
+    assert_close(ops.activate(placed(ops, x, gap), kind, gated), judge.activate(x, kind, gated))
 
 
-def test_gate_saturates_without_overflow(ops, judge):
-    x = torch.tensor([[-6e4, -200, -88, 0, 88, 200, 6e4] + [1] * 7]).to(ops.activation_dtype)
-    assert_close(ops.gate(placed(ops, x)), judge.gate(x))
+@kinds
+@gatings
+def test_activations_saturate_without_overflow(ops, judge, kind, gated):
+    x = torch.tensor([[-6e4, -200, -88, -11, 0, 11, 88, 200, 6e4] + [1] * 9])
+    x = x.to(ops.activation_dtype)
+    assert_close(ops.activate(placed(ops, x), kind, gated), judge.activate(x, kind, gated))

@@ -1,0 +1,87 @@
+"""`mix_experts`: routing, and the weighted sum of the chosen experts' MLPs."""
+
+import pytest
+import torch
+
+from kvmesh.kernels.ops import Experts
+from tests.kernels.inputs import activations, assert_close, placed
+
+slow = pytest.mark.slow
+
+
+def mixed(ops, judge, logits, active, renormalise=True, width=24, inner=16, gap=0):
+    """The back end's result and the judge's, from weights that every type holds exactly."""
+    rows, count = logits.shape
+    x, logits = activations(ops, rows, width), logits.to(ops.activation_dtype)
+    stacks = [
+        (torch.randint(-64, 65, shape) / 2 ** (6 + shape[2].bit_length() // 2)).bfloat16()
+        for shape in [(count, 2 * inner, width), (count, width, inner)]
+    ]
+    own = Experts(*map(ops.matrix, stacks), active, renormalise)
+    actual = ops.mix_experts(placed(ops, x, gap), placed(ops, logits, 2 * gap), own)
+    exact = type(judge)(judge.device, torch.float32)
+    experts = Experts(*map(exact.matrix, stacks), active, renormalise)
+    return actual.cpu(), exact.mix_experts(x.float(), logits.float(), experts).to(x.dtype)
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "count", "active"),
+    [
+        (1, 8, 2),
+        (5, 3, 1),
+        (7, 3, 3),
+        pytest.param(1, 128, 8, marks=slow),
+        pytest.param(9, 128, 8, marks=slow),
+        pytest.param(40, 12, 5, marks=slow),
+        pytest.param(300, 8, 2, marks=slow),
+    ],
+)
+def test_each_row_gets_the_weighted_sum_of_its_experts(
+    ops, judge, rows, count, active, renormalise
+):
+    assert_close(*mixed(ops, judge, torch.randn(rows, count), active, renormalise))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "inner", "gap"),
+    [
+        (1, 1, 1, 0),
+        (3, 37, 21, 5),
+        pytest.param(1, 300, 135, 0, marks=slow),
+        pytest.param(20, 256, 128, 16, marks=slow),
+        pytest.param(131, 150, 70, 3, marks=slow),
+    ],
+)
+def test_odd_sizes_and_strided_inputs(ops, judge, rows, width, inner, gap):
+    assert_close(*mixed(ops, judge, torch.randn(rows, 3), 2, True, width, inner, gap))
+
+
+@pytest.mark.parametrize("rows", [17, pytest.param(270, marks=slow)])
+@pytest.mark.parametrize("favourites", [[0], [6], [4, 1]], ids=str)
+def test_every_row_to_the_same_experts_leaves_the_rest_unused(ops, judge, rows, favourites):
+    logits = torch.randn(rows, 7)
+    logits[:, favourites] += 20
+    assert_close(*mixed(ops, judge, logits, len(favourites)))
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+def test_of_tied_logits_the_lower_expert_is_chosen(ops, judge, renormalise):
+    logits = torch.randint(-1, 2, (9, 6)).float()
+    logits[0] = 0
+    logits[1] = torch.tensor([-0.0, -0.0, -1, -0.0, 0.0, 0.0])
+    assert_close(*mixed(ops, judge, logits, 3, renormalise))
+
+
+def test_huge_and_banned_logits(ops, judge):
+    logits = torch.tensor([[6e4, -6e4, 6e4, 0], [-900, -901, -902, -899], [-torch.inf] * 3 + [1]])
+    assert_close(*mixed(ops, judge, logits, 3, renormalise=False))
+
+
+@pytest.mark.parametrize("rows", [4, pytest.param(70, marks=slow)])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_logits_that_are_not_finite_spoil_no_other_row(ops, judge, rows, value):
+    logits = torch.randn(rows, 5)
+    logits[0], logits[1, 3] = value, value
+    actual, expected = mixed(ops, judge, logits, 2)
+    assert_close(actual[2:], expected[2:])

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from kvmesh.cli import chat, doctor, generate, router, serve, status, worker
+from kvmesh.cli import chat, convert, doctor, generate, router, serve, status, worker
 from kvmesh.cli.options import command, ignore_service_links
 from kvmesh.cli.supervision import report_error
 from kvmesh.errors import CommandError
@@ -25,6 +25,7 @@ for _function in (
     generate.generate,
     chat.chat,
     status.status,
+    convert.convert,
     doctor.doctor,
 ):
     app.command()(command(_function))

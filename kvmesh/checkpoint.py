@@ -18,18 +18,21 @@ class Checkpoint:
     on_hub: bool
 
     @classmethod
-    def open(cls, name: str) -> "Checkpoint":
-        """Fetch the config and the tokenizer, but no weights."""
+    def open(cls, name: str, revision: str | None = None, code: bool = False) -> "Checkpoint":
+        """Fetch the config and the tokenizer, but no weights; Python files only with `code`."""
         folder = Path(name).expanduser()
+        if folder.is_dir() and revision:
+            raise StartupError(f"{name} is a folder, which has no revisions; drop --revision")
         if folder.is_dir():
-            checkpoint = cls(name, folder, on_hub=False)
-        elif folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+            return cls(name, folder, on_hub=False)
+        if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise StartupError(f"{name} is not a folder; name a model's folder or its Hub name")
-        else:
-            checkpoint = cls(name, _fetch_small_files(name), on_hub=True)
-        if not checkpoint.has("config.json"):
-            raise StartupError(f"{name} has no config.json; use a model in transformers' format")
-        return checkpoint
+        return cls(name, _fetch_small_files(name, revision, code), on_hub=True)
+
+    @property
+    def commit(self) -> str | None:
+        """The revision that gives other processes these very files: the snapshot's name."""
+        return self.folder.name if self.on_hub else None
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()
@@ -46,22 +49,22 @@ class Checkpoint:
             raise StartupError(f"{file} of {self.name} is not a JSON object; restore it")
         return content
 
-    def fetch(self, file: str) -> Path:
-        """The path of a large file, downloaded first if need be."""
-        if self.has(file):
-            return self.folder / file
-        cure = "restore it, or try --load-format dummy"
-        if not self.on_hub:
-            raise StartupError(f"{self.name} has no {file}; {cure}")
+    def fetch(self, file: str) -> Path | None:
+        """The path of a large file, downloaded first if need be, or None if there is none."""
+        if self.has(file) or not self.on_hub:
+            return self.folder / file if self.has(file) else None
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
 
         log.info("downloading %s", file)
-        try:  # a snapshot's folder is named for its commit
-            return Path(hf_hub_download(self.name, file, revision=self.folder.name))
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self.commit))
+        except EntryNotFoundError:
+            return None
         except Exception as error:
             raise StartupError(
                 f"cannot download {file} of {self.name} ({first_line(error)}); check the network "
-                "and that the model has safetensors weights"
+                "and the free disk space"
             ) from None
 
     def eos_token_ids(self) -> frozenset[int]:
@@ -72,20 +75,25 @@ class Checkpoint:
         return frozenset()
 
 
-def _fetch_small_files(name: str) -> Path:
+def _fetch_small_files(name: str, revision: str | None, code: bool) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
     from huggingface_hub.utils import disable_progress_bars
 
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*"))
+            wanted = _SMALL_FILES + ["*.py"] * code
+            folder = snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"
+            )
+            return Path(folder)
     except GatedRepoError:
         raise StartupError(
             f"{name} is gated; accept its terms on huggingface.co and set HF_TOKEN"
         ) from None
     except Exception as error:
+        named = f"{name} at {revision}" if revision else name
         raise StartupError(
-            f"model {name} is not a folder and cannot be fetched from the Hugging Face Hub "
+            f"{named} is not a folder and cannot be fetched from the Hugging Face Hub "
             f"({type(error).__name__}); check the name, the network and HF_TOKEN"
         ) from None

@@ -21,7 +21,7 @@ from kvmesh.errors import InvalidRequest, RequestError
 from kvmesh.metrics import WorkerMetrics
 from kvmesh.models.families import describe
 from kvmesh.request import Output
-from kvmesh.settings import EngineSettings
+from kvmesh.settings import EngineSettings, HubSettings, TextSettings
 from kvmesh.text.answer import Answer, Delta
 from kvmesh.text.ask import Accepted, Ask
 from kvmesh.text.model import TextModel
@@ -42,7 +42,7 @@ class Completion:
 
 
 class LLM:
-    """A model loaded on `tp` x `pp` ranks. Other keywords are the engine's flags, with underscores.
+    """A model loaded on `tp` x `pp` ranks. Other keywords are the flags' names, with underscores.
 
     A bad argument or prompt raises ValueError, and a failure of the replica RuntimeError.
     """
@@ -58,20 +58,19 @@ class LLM:
     ) -> None:
         import torch
 
-        known = [field.name for field in dataclasses.fields(EngineSettings)]
-        if unknown := settings.keys() - set(known):
-            raise TypeError(f"LLM has no setting {min(unknown)}; it has {', '.join(known)}")
-        engine = EngineSettings(tp=tp, pp=pp, micro_batch_size=micro_batch_size, **settings)
+        hub, text, engine = _grouped(
+            settings | {"tp": tp, "pp": pp, "micro_batch_size": micro_batch_size}
+        )
         name = fspath(model)
-        checkpoint = Checkpoint.open(name)
+        checkpoint = Checkpoint.open(name, hub.revision, code=text.trust_remote_code)
         plan = Plan.make(describe(checkpoint), engine)
-        self._model = TextModel.load(checkpoint, plan.shape, name)
+        self._model = TextModel.load(checkpoint, plan.shape, name, text)
         self._keys = itertools.count()
         self._busy = threading.Lock()
         # A step's events, or why the replica failed. The requests in flight bound it.
         self._news: queue.SimpleQueue[list[Event] | Exception] = queue.SimpleQueue()
         news, threads = self._news, torch.get_num_threads()
-        setup = Setup(name, plan, "offline", "offline")
+        setup = Setup(name, checkpoint.commit, plan, "offline", "offline")
         self._replica = Replica(setup, spawn(engine.layout.ranks), WorkerMetrics(), news.put)
         self._close = weakref.finalize(self, self._replica.close)
         self._replica.start(ready=lambda: news.put([]), publish=news.put)
@@ -170,6 +169,15 @@ class LLM:
             self.close()
             raise news
         return news
+
+
+def _grouped(values: dict[str, Any]) -> list[Any]:
+    groups = HubSettings, TextSettings, EngineSettings
+    names = {group: [field.name for field in dataclasses.fields(group)] for group in groups}
+    known = [name for own in names.values() for name in own]
+    if unknown := values.keys() - set(known):
+        raise TypeError(f"LLM has no setting {min(unknown)}; it has {', '.join(known)}")
+    return [group(**{n: values[n] for n in own if n in values}) for group, own in names.items()]
 
 
 def _listed(prompts: Any) -> list[Prompt]:

@@ -55,6 +55,20 @@ class Settings:
 
 
 @dataclass(frozen=True)
+class HubSettings(Settings):
+    revision: str | None = setting(None, "A branch, tag or commit of the model on the Hub.")
+
+
+@dataclass(frozen=True)
+class TextSettings(Settings):
+    tokenizer: str | None = setting(None, "Take the tokenizer of this Hub name or folder.")
+    chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
+    trust_remote_code: bool = setting(
+        False, "Run the tokenizer's own Python code. A model's code never runs."
+    )
+
+
+@dataclass(frozen=True)
 class EngineSettings(Settings):
     device: str = _device()
     dtype: str = setting(

@@ -10,23 +10,41 @@ PROTOCOL_VERSION = 1  # of worker.proto
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+ResidualForm = Literal["sequential", "parallel", "post_norm"]
 
 
 @dataclass(frozen=True)
 class Rotary:
-    theta: float
-    kind: str = "default"  # or linear, or llama3
+    width: int  # of the part of each head that turns
+    theta: float = 10000.0
+    interleaved: bool = False  # neighbours pair up, rather than the two halves
+    scaling: str = "default"  # or linear, llama3 or yarn
     factor: float = 1.0
-    low_frequency_factor: float = 1.0
-    high_frequency_factor: float = 1.0
     original_positions: int = 0
+    # Within the original context, waves with fewer turns than the first are slowed by `factor`,
+    # and those with more than the second are kept.
+    turns: tuple[float, float] = (1.0, 1.0)
+    round_ramp: bool = True
+    magnitude: float = 1.0
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    active: int
+    mlp_size: int
+    renormalise: bool
+    dense_layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class ModelShape:
+    """Everything by which the families differ. The defaults are Llama's."""
+
     family: str
     vocab_size: int
     hidden_size: int
+    embedding_size: int  # if not the hidden size, there are projections in and out
     mlp_size: int
     layers: int
     heads: int
@@ -34,11 +52,34 @@ class ModelShape:
     head_size: int
     max_positions: int
     norm_eps: float
-    rotary: Rotary
     tied: bool
-    attention_bias: bool
-    mlp_bias: bool
     stored_dtype: str
+
+    rotary: Rotary | None = None
+    alibi: bool = False
+    position_rows: int = 0  # of a learned table
+    position_offset: int = 0  # the row of position 0
+    windows: tuple[int, ...] = ()  # by layer, if any attends to a window; 0 is all
+
+    block: ResidualForm = "sequential"
+    layer_norm: bool = False  # centred and with a bias, rather than RMS
+    shared_norm: bool = False  # a parallel block has one norm for both its branches
+    head_norms: bool = False
+    embedding_norm: bool = False
+    final_norm: bool = True
+
+    activation: Activation = "silu"
+    gated: bool = True
+    mixture: Mixture | None = None
+
+    qkv_bias: bool = False
+    attention_bias: bool = False  # on its output
+    mlp_bias: bool = False
+    head_bias: bool = False
+    qkv_by_group: bool = False  # a fused QKV is stored as each KV head's queries, key and value
+
+    def mixture_of(self, layer: int) -> Mixture | None:
+        return None if self.mixture and layer in self.mixture.dense_layers else self.mixture
 
     def tp_sizes(self) -> list[int]:
         return [
@@ -65,6 +106,7 @@ class Shard:
     heads: range
     kv_heads: range
     mlp: range
+    expert_mlp: range  # of every expert
     vocab: range
 
 
@@ -104,19 +146,32 @@ class Layout:
             heads=_part(shape.heads, tp_rank, self.tp),
             kv_heads=range(kv_head, kv_head + max(1, shape.kv_heads // self.tp)),
             mlp=_part(shape.mlp_size, tp_rank, self.tp),
+            expert_mlp=_part(shape.mixture.mlp_size if shape.mixture else 0, tp_rank, self.tp),
             vocab=range(tp_rank * vocab, (tp_rank + 1) * vocab),
         )
 
 
-def layer_parameters(shape: ModelShape, heads: int, kv_heads: int, mlp: int) -> int:
-    """The matrix elements of one layer, or of a rank's part of it."""
-    return shape.hidden_size * (2 * (heads + kv_heads) * shape.head_size + 3 * mlp)
+def parameters(shape: ModelShape, shard: Shard) -> int:
+    """The matrix elements that a rank holds."""
+    width = 0
+    for layer in shard.layers:
+        width += 2 * (len(shard.heads) + len(shard.kv_heads)) * shape.head_size
+        if mixture := shape.mixture_of(layer):
+            width += mixture.experts * (3 * len(shard.expert_mlp) + 1)
+        else:
+            width += (2 + shape.gated) * len(shard.mlp)
+    width += shard.first * shape.position_rows
+    if shape.embedding_size != shape.hidden_size:
+        width += (shard.first + shard.last) * shape.embedding_size
+    tables = min(shard.first + shard.last, 2 - shape.tied)
+    return width * shape.hidden_size + tables * len(shard.vocab) * shape.embedding_size
 
 
 def _stage_layers(shape: ModelShape, stage: int, stages: int) -> range:
     """Even out the work: the last stage also runs the head, so it gets fewer layers."""
-    layer = layer_parameters(shape, shape.heads, shape.kv_heads, shape.mlp_size)
-    head = 0.7 * shape.vocab_size * shape.hidden_size / layer  # it skips prompts, and has no KV
+    mlp = shape.mixture.active * shape.mixture.mlp_size if shape.mixture else shape.mlp_size
+    layer = 2 * (shape.heads + shape.kv_heads) * shape.head_size + (2 + shape.gated) * mlp
+    head = 0.7 * shape.vocab_size / layer  # it skips prompts, and has no KV
     share = (shape.layers + head) / stages
     last = min(max(round(shape.layers - share * (stages - 1)), 1), shape.layers - stages + 1)
     if stage == stages - 1:

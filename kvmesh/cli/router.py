@@ -1,11 +1,17 @@
 from kvmesh.cli.options import Model
 from kvmesh.cli.supervision import begin_service
-from kvmesh.settings import DiscoverySettings, RouterSettings
+from kvmesh.settings import DiscoverySettings, HubSettings, RouterSettings, TextSettings
 
 
-def router(model: Model, settings: RouterSettings, discovery: DiscoverySettings) -> None:
+def router(
+    model: Model,
+    settings: RouterSettings,
+    discovery: DiscoverySettings,
+    hub: HubSettings,
+    text: TextSettings,
+) -> None:
     """Run a router: the gRPC and OpenAI APIs in front of some workers."""
     begin_service("router")
     from kvmesh.router.main import run_router
 
-    run_router(model, settings, discovery)
+    run_router(model, settings, discovery, hub, text)

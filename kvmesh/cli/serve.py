@@ -14,9 +14,11 @@ from kvmesh.logs import log, log_to_stderr
 from kvmesh.network import dialable, join_address
 from kvmesh.settings import (
     DiscoverySettings,
+    HubSettings,
     LinkSettings,
     MeshSettings,
     RouterSettings,
+    TextSettings,
     WorkerSettings,
 )
 
@@ -29,6 +31,8 @@ def serve(
     model: Model,
     mesh: MeshSettings,
     router: RouterSettings,
+    hub: HubSettings,
+    text: TextSettings,
     pools: PoolSettings,
     links: LinkSettings,
     sample_prompt: SamplePrompt = "",
@@ -41,7 +45,9 @@ def serve(
 
     log_to_stderr("serve")
     router.check_ports()
-    allotments = allot(describe(Checkpoint.open(model)), mesh, pools, links)
+    checkpoint = Checkpoint.open(model, hub.revision)
+    hub = HubSettings(checkpoint.commit)  # a worker that restarts must get the same weights
+    allotments = allot(describe(checkpoint), mesh, pools, links)
     stopping = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
@@ -54,14 +60,14 @@ def serve(
             log.info("%s", allotment.describe())
             role, port = allotment.role, _reserve_port(cleanup)
             worker = WorkerSettings(port=port, metrics_port=_reserve_port(cleanup))
-            flags = as_flags(worker, allotment.engine, allotment.links)
+            flags = as_flags(worker, hub, allotment.engine, allotment.links)
             children.append(Child(f"the {role} worker on port {port}", [role, *flags, "--", model]))
             addresses[role].append(join_address(worker.host, port))
         discovery = DiscoverySettings(
             ",".join(addresses["prefill"]), ",".join(addresses["decode"]), wait_for_workers=True
         )
         children.insert(
-            0, Child("the router", ["router", *as_flags(router, discovery), "--", model])
+            0, Child("the router", ["router", *as_flags(router, discovery, hub, text), "--", model])
         )
         if _await_ready(router, children, stopping):
             # On a thread, since a long answer must not keep Ctrl-C or a restart waiting.

@@ -6,7 +6,7 @@ from kvmesh.engine import machine
 from kvmesh.engine.machine import GIB
 from kvmesh.errors import StartupError
 from kvmesh.settings import EngineSettings
-from kvmesh.shapes import ITEM_BYTES, ModelShape, layer_parameters
+from kvmesh.shapes import ITEM_BYTES, ModelShape, parameters
 
 _PROCESS_BYTES = 400 << 20  # Python, torch and the compiled kernels
 _CUDA_BYTES = 1 << 30  # graphs, cuBLAS and the allocator's slack
@@ -100,12 +100,11 @@ def budget(plan: Plan, rank: int, available: int) -> Budget:
     on_gpu, item = settings.device == "cuda", ITEM_BYTES[settings.dtype]
     weight_item = min(item, ITEM_BYTES[shape.stored_dtype]) if settings.kernels == "cpu" else item
 
-    layer = layer_parameters(shape, len(shard.heads), len(shard.kv_heads), len(shard.mlp))
-    tables = min(shard.first + shard.last, 2 - shape.tied)
-    table = len(shard.vocab) * shape.hidden_size
-    weights = (len(shard.layers) * layer + tables * table) * weight_item
+    weights = parameters(shape, shard) * weight_item
 
     row = 6 * shape.hidden_size + 3 * len(shard.mlp) + 4 * len(shard.heads) * shape.head_size
+    if shape.mixture:
+        row += shape.mixture.active * (2 * shape.hidden_size + 3 * len(shard.expert_mlp))
     working = 2 * plan.step_tokens * row * (item if on_gpu else 4)  # doubled, for fragmentation
     logit_rows = sum(plan.graph_sizes) + 3 * plan.step_sequences  # each graph keeps its own
     working += shard.last * logit_rows * shape.vocab_size * (item if on_gpu else 4)

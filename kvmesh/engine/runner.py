@@ -96,7 +96,7 @@ class Runner:
         """All that a capture holds: from the input buffer to sampled tokens."""
         decoder = self._decoder
         batch, sample_rows, sampling = unpack(self._inputs, shape)
-        x = decoder.embed(batch.tokens) if decoder.shard.first else self._hidden[: shape.rows]
+        x = decoder.embed(batch) if decoder.shard.first else self._hidden[: shape.rows]
         stream = decoder.run_layers(x, batch, self.cache, on_kv)
         if not decoder.shard.last:
             return _Result(stream)

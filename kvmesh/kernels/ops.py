@@ -8,17 +8,14 @@ and replayed on new contents of the same input tensors.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvmesh.shapes import Activation
+from kvmesh.shapes import Activation, ResidualForm
 
 T = TypeVar("T")
-
-# See `add_residual`.
-ResidualForm = Literal["sequential", "parallel", "post_norm"]
 
 
 @dataclass(frozen=True)

@@ -1,40 +1,20 @@
 """The one decoder. A rank holds some of its layers, and its part of each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
 
 from kvmesh.kernels.ops import Batch, Ops
 from kvmesh.logs import with_progress
+from kvmesh.models.layer import Layer, Sparse
 from kvmesh.models.parallel import TensorGroup
-from kvmesh.models.rotary import angle_table
-from kvmesh.models.weights import Linear, Weights
+from kvmesh.models.positions import alibi_slopes, angle_table
+from kvmesh.models.weights import Weights
 from kvmesh.shapes import ModelShape, Shard
 
-Stream = tuple[Tensor, Tensor | None]  # the last block's output, and the residual it is yet to join
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    attention_out: Linear
-    mlp_norm: Tensor
-    mlp_in: Linear
-    mlp_out: Linear
-
-    @classmethod
-    def load(cls, weights: Weights, shape: ModelShape, index: int) -> "Layer":
-        return cls(
-            weights.norm("attention_norm", index),
-            weights.linear("qkv", index, ("q", "kv", "kv"), "hidden", shape.attention_bias),
-            weights.linear("attention_out", index, ("hidden",), "q", shape.attention_bias),
-            weights.norm("mlp_norm", index),
-            weights.linear("mlp_in", index, ("mlp", "mlp"), "hidden", shape.mlp_bias),
-            weights.linear("mlp_out", index, ("hidden",), "mlp", shape.mlp_bias),
-        )
+Stream = tuple[Tensor, Tensor | None]  # the last block's output, and any residual it is yet to join
+Attend = Callable[[Tensor], Tensor]
 
 
 class Decoder:
@@ -45,38 +25,128 @@ class Decoder:
         self.shard = shard
         self.ops = ops
         self._group = group
+        self._projected = shape.embedding_size != shape.hidden_size
         if shard.first:
-            self._embedding = weights.table("embedding")
+            self._load_embedding(weights)
         if shard.last:
-            self._final_norm = weights.norm("final_norm")
-            self._head = weights.table("head")
+            self._load_head(weights)
+        self._angles = slopes = None
+        if shape.rotary:
+            self._angles = angle_table(shape.rotary, shape.max_positions).to(ops.device)
+        if shape.alibi:
+            slopes = alibi_slopes(shape.heads)[list(shard.heads)].to(ops.device)
         indices = with_progress(shard.layers, "loading weights")
-        self._layers = [Layer.load(weights, shape, index) for index in indices]
-        self._angles = angle_table(shape.rotary, shape.head_size, shape.max_positions).to(
-            ops.device
-        )
+        self._layers = [Layer.load(weights, shape, index, slopes) for index in indices]
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self._group.sum(self.ops.embed(self._embedding, tokens, self.shard.vocab.start))
+    def embed(self, batch: Batch) -> Tensor:
+        ops, shape = self.ops, self.shape
+        x = self._group.sum(ops.embed(self._embedding, batch.tokens, self.shard.vocab.start))
+        if self._projected:
+            x = ops.linear(x, self._project_in)
+        if shape.position_rows:
+            x = self._joined(
+                (x, ops.embed(self._positions, batch.positions, -shape.position_offset))
+            )
+        return ops.norm(x, None, self._embedding_norm)[0] if shape.embedding_norm else x
 
     def run_layers(
         self, x: Tensor, batch: Batch, cache: Tensor, on_kv: Callable[[int], None] | None = None
     ) -> Stream:
         """`on_kv` hears each layer's number as soon as that layer's KV is written."""
-        ops, eps, residual = self.ops, self.shape.norm_eps, None
+        blocks = {"sequential": self._sequential, "parallel": self._parallel}
+        block = blocks.get(self.shape.block, self._post_norm)
+        stream: Stream = x, None
         for index, layer, pages in zip(self.shard.layers, self._layers, cache, strict=True):
-            x, residual = ops.norm(x, residual, layer.attention_norm, eps)
-            x = ops.rotate_and_store(ops.linear(x, *layer.qkv), self._angles, pages, batch)
-            if on_kv:
-                ops.defer(partial(on_kv, index))
-            x = ops.attend(x, pages, batch, self.shape.head_size**-0.5)
-            x = self._group.sum(ops.linear(x, *layer.attention_out))
-            x, residual = ops.norm(x, residual, layer.mlp_norm, eps)
-            x = ops.gate(ops.linear(x, *layer.mlp_in))
-            x = self._group.sum(ops.linear(x, *layer.mlp_out))
-        return x, residual
+            written = on_kv and partial(on_kv, index)
+            stream = block(layer, stream, partial(self._attention, layer, pages, batch, written))
+        return stream
 
     def logits(self, stream: Stream, rows: Tensor) -> Tensor:
-        x, _ = self.ops.norm(*stream, self._final_norm, self.shape.norm_eps)
-        own = self.ops.linear(self.ops.take(x, rows), self._head)
+        ops = self.ops
+        x = (
+            ops.norm(*stream, self._final_norm)[0]
+            if self.shape.final_norm
+            else self._joined(stream)
+        )
+        x = ops.take(x, rows)
+        if self._projected:
+            x = ops.linear(x, self._project_out)
+        own = ops.linear(x, self._head, self._head_bias)
         return self._group.join_columns(own)[:, : self.shape.vocab_size]
+
+    def _sequential(self, layer: Layer, stream: Stream, attend: Attend) -> Stream:
+        ops, group, (attention_bias, mlp_bias) = self.ops, self._group, layer.biases
+        x, residual = ops.norm(*stream, layer.attention_norm)
+        attention = group.sum(attend(x))
+        x, residual = ops.norm(attention, residual, layer.mlp_norm, attention_bias)
+        x = self._mlp(layer, x)
+        if attention_bias is None and mlp_bias is None:
+            return group.sum(x), residual  # the next norm adds them, with no pass of its own
+        unjoined = None if attention_bias is None else attention
+        x = ops.add_residual("sequential", x, residual, unjoined, layer.biases, group.size)
+        return group.sum(x), None
+
+    def _parallel(self, layer: Layer, stream: Stream, attend: Attend) -> Stream:
+        """Both branches read the block's input, so one sum over the ranks serves both."""
+        ops, group = self.ops, self._group
+        x, residual = ops.norm(*stream, layer.attention_norm)
+        attention = attend(x)
+        if not self.shape.shared_norm:
+            x, _ = ops.norm(residual, None, layer.mlp_norm)
+        x = self._mlp(layer, x)
+        x = ops.add_residual("parallel", x, residual, attention, layer.biases, group.size)
+        return group.sum(x), None
+
+    def _post_norm(self, layer: Layer, stream: Stream, attend: Attend) -> Stream:
+        ops, group, (attention_bias, mlp_bias) = self.ops, self._group, layer.biases
+        x = self._joined(stream)
+        residual, _ = ops.norm(group.sum(attend(x)), x, layer.attention_norm, attention_bias)
+        x = self._mlp(layer, residual)
+        x = ops.add_residual("post_norm", x, residual, None, (None, mlp_bias), group.size)
+        return ops.norm(group.sum(x), None, layer.mlp_norm)[0], None
+
+    def _attention(
+        self,
+        layer: Layer,
+        pages: Tensor,
+        batch: Batch,
+        written: Callable[[], None] | None,
+        x: Tensor,
+    ) -> Tensor:
+        """This rank's term of the output, as with `_mlp`."""
+        ops = self.ops
+        qkv = ops.linear(x, *layer.qkv)
+        q = ops.rotate_and_store(qkv, self._angles, pages, batch, layer.head_norms)
+        if written:
+            ops.defer(written)
+        return ops.linear(ops.attend(q, pages, batch, layer.attention), layer.attention_out)
+
+    def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
+        ops, shape, mlp = self.ops, self.shape, layer.mlp
+        if isinstance(mlp, Sparse):
+            return ops.mix_experts(x, ops.linear(x, mlp.router), mlp.experts)
+        x = ops.activate(ops.linear(x, *mlp.inner), shape.activation, shape.gated)
+        return ops.linear(x, mlp.out)
+
+    def _joined(self, stream: Stream) -> Tensor:
+        x, residual = stream
+        if residual is None:
+            return x
+        return self.ops.add_residual("post_norm", x, residual, None, (None, None), 1)
+
+    def _load_embedding(self, weights: Weights) -> None:
+        self._embedding = weights.table("embedding")
+        if self._projected:
+            self._project_in = weights.matrix("project_in", "hidden", "embedding")
+        if self.shape.position_rows:
+            self._positions = weights.matrix("positions", "positions", "hidden")
+        if self.shape.embedding_norm:
+            self._embedding_norm = weights.norm("embedding_norm")
+
+    def _load_head(self, weights: Weights) -> None:
+        self._head = weights.table("head")
+        self._head_bias = weights.vector("head", "vocab") if self.shape.head_bias else None
+        if self._projected:
+            self._project_out = weights.matrix("project_out", "embedding", "hidden")
+        if self.shape.final_norm:
+            self._final_norm = weights.norm("final_norm")

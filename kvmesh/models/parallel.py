@@ -15,6 +15,7 @@ class TensorGroup:
     def __init__(self, ops: Ops, group: Any = None) -> None:
         self._ops = ops
         self._group = group
+        self.size: int = 1 if group is None else group.size()
 
     def sum(self, x: Tensor) -> Tensor:
         if self._group is not None:

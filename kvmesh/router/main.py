@@ -17,7 +17,7 @@ from kvmesh.router.grpc_front import GrpcFront
 from kvmesh.router.openai_front import create_app
 from kvmesh.router.pools import Pools
 from kvmesh.serving import GrpcServer, Lifetime
-from kvmesh.settings import DiscoverySettings, RouterSettings
+from kvmesh.settings import DiscoverySettings, HubSettings, RouterSettings, TextSettings
 from kvmesh.text.model import TextModel
 from kvmesh.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from kvmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
@@ -29,12 +29,18 @@ class _HttpServer(uvicorn.Server):
         yield  # they are `Lifetime`'s
 
 
-def run_router(name: str, settings: RouterSettings, discovery: DiscoverySettings) -> None:
+def run_router(
+    name: str,
+    settings: RouterSettings,
+    discovery: DiscoverySettings,
+    hub: HubSettings,
+    text: TextSettings,
+) -> None:
     roles = discovery.roles()
     settings.check_ports()
-    checkpoint = Checkpoint.open(name)
+    checkpoint = Checkpoint.open(name, hub.revision, code=text.trust_remote_code)
     shape = describe(checkpoint)
-    model = TextModel.load(checkpoint, shape, settings.served_model_name or name)
+    model = TextModel.load(checkpoint, shape, settings.served_model_name or name, text)
     pools = Pools(roles, shape.digest(), discovery.wait_for_workers)
     uvloop.run(_serve(Generator(model, pools, settings.remote_prefill_min_tokens), settings))
 

@@ -6,6 +6,7 @@ from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import InvalidRequest
 from kvmesh.logs import log
 from kvmesh.request import check_ids
+from kvmesh.settings import TextSettings
 from kvmesh.shapes import ModelShape
 from kvmesh.text.tokenizer import Tokenizer
 
@@ -18,8 +19,10 @@ class TextModel:
     tokenizer: Tokenizer | None
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, shape: ModelShape, name: str) -> "TextModel":
-        tokenizer, eos = Tokenizer.load(checkpoint), checkpoint.eos_token_ids()
+    def load(
+        cls, checkpoint: Checkpoint, shape: ModelShape, name: str, settings: TextSettings
+    ) -> "TextModel":
+        tokenizer, eos = Tokenizer.load(checkpoint, settings), checkpoint.eos_token_ids()
         if tokenizer is None:
             log.warning(
                 "%s has no tokenizer: prompts must be token ids, and answers have no text", name

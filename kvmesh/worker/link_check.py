@@ -16,8 +16,7 @@ from kvmesh.engine.budget import STAGING_BYTES
 from kvmesh.errors import Failure
 from kvmesh.fill import Counted, Destination, Fill, FillResult, LinkRate
 from kvmesh.kernels.reference import ReferenceOps
-from kvmesh.models.config import Config
-from kvmesh.models.families import FAMILIES
+from kvmesh.models.families import describe_config
 from kvmesh.prefill.exporter import Exporter
 from kvmesh.shapes import Layout
 from kvmesh.transfer.carriers import transports
@@ -25,7 +24,7 @@ from kvmesh.transfer.options import LinkOptions
 from kvmesh.transfer.pages import FillPages
 from kvmesh.transfer.receiver import Receiver
 
-_SHAPE = FAMILIES["llama"].describe(Config({"num_hidden_layers": 4}))
+_SHAPE = describe_config({"model_type": "llama", "num_hidden_layers": 4})
 _TOKENS, _SECONDS = 1024, 90  # one block, of 64 MiB over the layers
 
 

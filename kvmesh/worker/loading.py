@@ -22,8 +22,9 @@ from kvmesh.kernels.ops import Ops
 from kvmesh.logs import log, with_progress
 from kvmesh.models.decoder import Decoder
 from kvmesh.models.parallel import Pipeline, TensorGroup
-from kvmesh.models.sources import Dummy, Safetensors, Source
+from kvmesh.models.sources import Dummy, Files, Source
 from kvmesh.models.weights import Weights
+from kvmesh.worker.messages import Setup
 
 START_SECONDS = 4 * 3600  # for the slowest rank's download; a rank that dies is noticed at once
 
@@ -57,7 +58,8 @@ class Loaded:
     fingerprint: str
 
 
-def load(model: str, plan: Plan, place: Place) -> Loaded:
+def load(setup: Setup, place: Place) -> Loaded:
+    plan = setup.plan
     settings, shape = plan.settings, plan.shape
     local_rank, local_ranks = place.local()
     device = _device(plan, local_rank, local_ranks)
@@ -70,7 +72,7 @@ def load(model: str, plan: Plan, place: Place) -> Loaded:
     ops = load_ops(settings.kernels, device, getattr(torch, settings.dtype), threads)
     source: Source = Dummy(getattr(torch, shape.stored_dtype), device)
     if settings.load_format != "dummy":
-        source = Safetensors(Checkpoint.open(model))
+        source = Files(Checkpoint.open(setup.model, setup.revision))
     shard = settings.layout.shard(shape, place.rank)
     weights = Weights(source, shape, shard, ops)
     place.exchange("downloaded", True)
@@ -79,6 +81,7 @@ def load(model: str, plan: Plan, place: Place) -> Loaded:
     checksums = {
         k: v for part in place.exchange("sums", weights.checksums) for k, v in part.items()
     }
+    del source, weights  # and with them the mapped files
     if settings.kernels == "cpu":
         torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores
 

@@ -14,7 +14,7 @@ from kvmesh.metrics import WorkerMetrics
 from kvmesh.models.families import describe
 from kvmesh.network import dialable, join_address, listen
 from kvmesh.serving import GrpcServer, Lifetime
-from kvmesh.settings import EngineSettings, LinkSettings, WorkerSettings
+from kvmesh.settings import EngineSettings, HubSettings, LinkSettings, WorkerSettings
 from kvmesh.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvmesh.worker import launch
 from kvmesh.worker.follower import follow
@@ -26,15 +26,29 @@ _PORTS = {"prefill": 50061, "decode": 50071}
 
 
 def run_worker(
-    model: str, role: str, engine: EngineSettings, links: LinkSettings, worker: WorkerSettings
+    model: str,
+    role: str,
+    hub: HubSettings,
+    engine: EngineSettings,
+    links: LinkSettings,
+    worker: WorkerSettings,
 ) -> None:
     rank = launch.torchrun_rank(engine.layout.ranks)
     if rank:
         follow(launch.join(rank), rank)
     max_links = 16 if links.max_links is None else links.max_links
-    plan = Plan.make(describe(Checkpoint.open(model)), engine, max_links)
+    checkpoint = Checkpoint.open(model, hub.revision)
+    plan = Plan.make(describe(checkpoint), engine, max_links)
     plan.check_transport(links.transport)
-    setup = Setup(model, plan, f"{role}-{secrets.token_hex(4)}", role, links.transport, worker.host)
+    setup = Setup(
+        model,
+        checkpoint.commit,
+        plan,
+        f"{role}-{secrets.token_hex(4)}",
+        role,
+        links.transport,
+        worker.host,
+    )
     gather = launch.spawn if rank is None else launch.accept
     uvloop.run(_serve(setup, worker, gather))
 

@@ -17,6 +17,7 @@ class Setup(Struct, frozen=True, tag=True, array_like=True):
     """The first message to a rank: all that it needs to load its part."""
 
     model: str
+    revision: str | None
     plan: Plan
     worker_id: str
     role: str

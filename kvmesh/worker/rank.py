@@ -24,7 +24,7 @@ from kvmesh.worker.messages import Failed, FromRank, Setup
 class Rank:
     def __init__(self, setup: Setup, place: Place, report: Callable[[FromRank], None]) -> None:
         plan, layout = setup.plan, setup.plan.settings.layout
-        loaded = load(setup.model, plan, place)
+        loaded = load(setup, place)
         self.blocks, self.fingerprint = loaded.blocks, loaded.fingerprint
         self.progress = 0  # grows with each layer, step and piece
         self._runner = runner = loaded.runner

@@ -31,6 +31,6 @@ def test_doctor_fails_when_the_link_cannot_be_made():
 def test_a_wrong_kernel_and_a_broken_one_are_both_named(monkeypatch):
     ops = load_ops("cpu", torch.device("cpu"), torch.float32)
     attend = ops.attend
-    monkeypatch.setattr(ops, "attend", lambda q, pages, batch, scale: attend(q, pages, batch, 0.99))
-    monkeypatch.setattr(ops, "gate", None)
+    monkeypatch.setattr(ops, "attend", lambda *args: 1.001 * attend(*args))
+    monkeypatch.setattr(ops, "embed", None)
     assert [name for name, passed, _ in check_kernels(ops) if not passed] == ["gate", "attention"]

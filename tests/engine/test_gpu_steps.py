@@ -43,7 +43,7 @@ class HostTouches(TorchDispatchMode):
 @pytest.fixture
 def dataless(tiny_model, monkeypatch):
     """Meta tensors hold no values: reading one on the host, or a shape that needs one, raises."""
-    monkeypatch.setattr("kvmesh.models.weights._checksum", lambda *args: 0)
+    monkeypatch.setattr("kvmesh.models.weights.checksum", lambda *args: 0)
     return Inline(tiny_model, "gpu", "meta", dtype="bfloat16", max_num_seqs=24)
 
 
@@ -62,8 +62,8 @@ def test_no_step_holds_a_host_sync(dataless):
 
 @pytest.mark.parametrize("sync", [torch.Tensor.tolist, torch.nonzero, lambda x: x.sum().item()])
 def test_that_check_catches_a_sync(dataless, monkeypatch, sync):
-    gate = dataless.ops.gate
-    monkeypatch.setattr(dataless.ops, "gate", lambda x: (sync(x), gate(x))[1])
+    take = dataless.ops.take
+    monkeypatch.setattr(dataless.ops, "take", lambda x, rows: (sync(x), take(x, rows))[1])
     with recorded_launches(), pytest.raises((RuntimeError, NotImplementedError)):
         dataless.runner.compute(warm_up_steps(dataless.plan, 512)[-1].shape, None)
 

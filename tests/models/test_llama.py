@@ -10,7 +10,7 @@ from kvmesh.kernels.reference import ReferenceOps
 from kvmesh.models.decoder import Decoder
 from kvmesh.models.families import describe
 from kvmesh.models.parallel import TensorGroup
-from kvmesh.models.sources import Dummy, Safetensors
+from kvmesh.models.sources import Dummy, Files
 from kvmesh.models.weights import Weights
 from kvmesh.shapes import Layout
 from tests.support import tiny
@@ -73,7 +73,7 @@ def test_a_bare_config_has_the_defaults_of_transformers(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "model_type 'bert', which is not supported"),
+        ({"model_type": "bert"}, "model_type='bert', which is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type='longrope'"),
@@ -81,7 +81,7 @@ def test_a_bare_config_has_the_defaults_of_transformers(tmp_path):
         ({"hidden_act": "tanh"}, "hidden_act='tanh'"),
         ({"hidden_size": "64"}, "hidden_size='64'; it must be a positive integer"),
         ({"num_hidden_layers": 0}, "num_hidden_layers=0"),
-        ({"num_key_value_heads": 3}, "KV heads must divide"),
+        ({"num_key_value_heads": 3}, "3 KV heads, which must divide"),
         ({"intermediate_size": 100}, r"gate_proj.weight is \[106, 64\], not \[100, 64\]"),
         ({"num_hidden_layers": 6}, "no tensor model.layers.5"),
         ({"tie_word_embeddings": False}, "no tensor lm_head.weight"),
@@ -116,10 +116,10 @@ def checksum(folder, layout, dummy=False):
     checkpoint = Checkpoint.open(str(folder))
     shape, ops, sums = describe(checkpoint), ReferenceOps(torch.device("cpu"), torch.float32), {}
     for rank in range(layout.ranks):
-        source = Dummy(torch.float32, ops.device) if dummy else Safetensors(checkpoint)
+        source = Dummy(torch.float32, ops.device) if dummy else Files(checkpoint)
         weights = Weights(source, shape, layout.shard(shape, rank), ops)
         Decoder(shape, layout.shard(shape, rank), weights, ops, TensorGroup(ops))
-        sums |= weights.checksums
+        sums.update(weights.checksums)
     return sum(sums.values()) % 2**64
 
 

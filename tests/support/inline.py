@@ -16,7 +16,7 @@ from kvmesh.metrics import WorkerMetrics
 from kvmesh.models.decoder import Decoder
 from kvmesh.models.families import describe
 from kvmesh.models.parallel import TensorGroup
-from kvmesh.models.sources import Safetensors
+from kvmesh.models.sources import Files
 from kvmesh.models.weights import Weights
 from kvmesh.request import Request, SamplingParams
 from kvmesh.scheduler.scheduler import Limits, Scheduler
@@ -33,7 +33,7 @@ class Inline:
         dtype = getattr(torch, settings.dtype)
         self.ops = ops = load_ops(kernels, torch.device(device), dtype, settings.threads)
         shard = settings.layout.shard(shape, 0)
-        weights = Weights(Safetensors(checkpoint), shape, shard, ops)
+        weights = Weights(Files(checkpoint), shape, shard, ops)
         self.decoder = Decoder(shape, shard, weights, ops, TensorGroup(ops))
         self.runner = Runner(plan, self.decoder, settings.kv_blocks)
         if device == "cuda":

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import InvalidRequest
 from kvmesh.request import Token
+from kvmesh.settings import TextSettings
 from kvmesh.text.answer import Answer
 from kvmesh.text.ask import Ask
 from kvmesh.text.model import TextModel
@@ -17,7 +18,7 @@ SEEDED = settings(derandomize=True, max_examples=150, deadline=None, database=No
 def load(pretrained, folder):
     pretrained.save_pretrained(folder)
     (folder / "config.json").write_text("{}")
-    tokenizer = Tokenizer.load(Checkpoint.open(str(folder)))
+    tokenizer = Tokenizer.load(Checkpoint.open(str(folder)), TextSettings())
     return TextModel("tiny", tiny.VOCAB_SIZE, frozenset([2]), tokenizer)
 
 

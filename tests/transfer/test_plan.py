@@ -5,13 +5,12 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvmesh.models.config import Config
-from kvmesh.models.families import FAMILIES
+from kvmesh.models.families import describe_config
 from kvmesh.shapes import Layout
 from kvmesh.transfer.plan import plan
 from tests.support import tiny
 
-SHAPE = FAMILIES["llama"].describe(Config(tiny.LLAMA))
+SHAPE = describe_config({"model_type": "llama", **tiny.LLAMA})
 SEEDED = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 
 

@@ -3,26 +3,40 @@
 These methods only describe work: each adds one op to a tape (`tape.py`), which Numba kernels play.
 """
 
+import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvmesh.kernels.cpu import attention, memory, tape
+from kvmesh.kernels.cpu import memory, tape
 from kvmesh.kernels.cpu.arena import Arena
+from kvmesh.kernels.cpu.attention import QUERY_TOKENS, scratch_floats
 from kvmesh.kernels.cpu.dense import ROW_BLOCK
 from kvmesh.kernels.cpu.recording import Buffers, Recording
+from kvmesh.kernels.cpu.rows import ACTIVATIONS, ROWS_PER_TASK
 from kvmesh.kernels.cpu.tile import PANEL
-from kvmesh.kernels.ops import Batch, Matrix, Ops, Sampled, Sampling, T
+from kvmesh.kernels.ops import (
+    Attention,
+    Batch,
+    Experts,
+    Matrix,
+    Norm,
+    Ops,
+    ResidualForm,
+    Sampled,
+    Sampling,
+    T,
+)
+from kvmesh.shapes import Activation
 
 _KINDS = {
     torch.float32: memory.FLOAT32,
     torch.bfloat16: memory.BFLOAT16,
     torch.float16: memory.FLOAT16,
 }
-_ROWS_PER_TASK = 8
 _LINEAR_TASKS_PER_THREAD = 4  # few enough for long reads, and enough to even out
 
 
@@ -36,18 +50,23 @@ class CpuOps(Ops):
         self._buffers: Buffers = {}
         self._recording: Recording | None = None
 
-    def matrix(self, weight: Tensor) -> Matrix:
-        """Pack as [panels, inputs, PANEL]. For float32, 16-bit weights are widened only in use."""
-        rows, columns = weight.shape
-        keep = self.dtype == torch.float32 and weight.dtype in _KINDS
-        weight = weight.to(weight.dtype if keep else self.dtype)
-        if rows % PANEL:
-            weight = F.pad(weight, (0, 0, 0, -rows % PANEL))
-        halves = weight.reshape(-1, 2, PANEL // 2, columns)
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        panels = halves.permute(order)
-        packed = self._arena.empty(panels.shape, weight.dtype).copy_(panels)
-        return Matrix(packed.view(-1, columns, PANEL), rows, columns)
+    def blank_matrix(self, shape: tuple[int, ...], stored: torch.dtype) -> Matrix:
+        """[stack, panels, inputs, PANEL]. For float32, 16-bit weights are widened only in use."""
+        *stack, rows, columns = shape
+        dtype = stored if self.dtype == torch.float32 and stored in _KINDS else self.dtype
+        panels = math.prod(stack), _parts(rows, PANEL), columns, PANEL
+        return Matrix(self._arena.empty(panels, dtype), rows, columns)
+
+    def fill_matrix(self, matrix: Matrix, index: int, parts: Iterable[Tensor]) -> None:
+        """The arena starts as zeros, so rows that are left over need no writing."""
+        rest, waiting = matrix.data[index], matrix.data.new_empty(0, matrix.columns)
+        for part in parts:
+            waiting = torch.cat([waiting, part]) if len(waiting) else part
+            whole = len(waiting) // PANEL
+            _pack(waiting[: whole * PANEL], rest[:whole])
+            rest, waiting = rest[whole:], waiting[whole * PANEL :]
+        if len(waiting):
+            _pack(F.pad(waiting, (0, 0, 0, PANEL - len(waiting))), rest[:1])
 
     def vector(self, weight: Tensor) -> Tensor:
         """Leave room after it, since a bias is read in whole panels."""
@@ -92,47 +111,88 @@ class CpuOps(Ops):
         return out
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None = None) -> Tensor:
-        rows, panels = x.shape[0], weight.data.shape[0]
-        out = self.empty(rows, panels * PANEL)
-        per_task = min(_parts(panels, self._threads * _LINEAR_TASKS_PER_THREAD), 32)
-        tasks = _parts(rows, ROW_BLOCK) * _parts(panels, per_task)
-        stored = weight.columns, weight.data, _KINDS[weight.data.dtype]
-        self._add(tape.LINEAR, tasks, x, x.stride(0), rows, *stored, bias, out, panels, per_task)
+        count, (panels, per_task) = x.shape[0], self._share_panels(weight)
+        out = self.empty(count, panels * PANEL)
+        tasks = _parts(count, ROW_BLOCK) * _parts(panels, per_task)
+        inputs = x, x.stride(0), count, *_stored(weight), bias
+        self._add(tape.LINEAR, tasks, *inputs, out, panels, per_task)
         return out[:, : weight.rows]
 
     def norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, norm: Norm, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         out = self.empty(*x.shape)
         total = x if residual is None else residual
-        inputs = x, x.stride(0), residual, total.stride(0), weight, _bits(eps)
-        tasks = _parts(x.shape[0], _ROWS_PER_TASK)
-        self._add(tape.NORM, tasks, *inputs, *x.shape, out, _ROWS_PER_TASK)
+        inputs = x, x.stride(0), residual, total.stride(0), bias, *x.shape, out
+        self._add(
+            tape.NORM, _row_tasks(x), *inputs, norm.weight, norm.bias, _bits(norm.eps), norm.centred
+        )
         return out, total
 
-    def gate(self, x: Tensor) -> Tensor:
-        out = self.empty(x.shape[0], x.shape[1] // 2)
-        tasks = _parts(x.shape[0], _ROWS_PER_TASK)
-        self._add(tape.GATE, tasks, x, x.stride(0), *out.shape, out, _ROWS_PER_TASK)
+    def add_residual(
+        self,
+        form: ResidualForm,
+        hidden: Tensor,
+        residual: Tensor,
+        attention: Tensor | None,
+        biases: tuple[Tensor | None, Tensor | None],
+        ranks: int,
+    ) -> Tensor:
+        own, shared = (attention, None) if form == "parallel" else (None, attention)
+        stride = 0 if attention is None else attention.stride(0)
+        terms = hidden, hidden.stride(0), residual, residual.stride(0), own, shared, stride, *biases
+        self._add(tape.ADD_RESIDUAL, _row_tasks(hidden), *terms, ranks, *hidden.shape)
+        return hidden
+
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        out = self.empty(x.shape[0], x.shape[1] // (1 + gated))
+        function = ACTIVATIONS.index(kind), gated
+        self._add(tape.ACTIVATE, _row_tasks(x), x, x.stride(0), *function, *out.shape, out)
         return out
 
-    def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        count, active = router_logits.shape[1], experts.active
+        choices = x.shape[0] * active
+        self._crew.reserve(count)
+        weights, groups = self.empty(choices), self.empty(min(count, choices), 3)
+        chosen, sources, places = (self.empty(choices).view(torch.int32) for _ in range(3))
+        routing = router_logits, router_logits.stride(0), count, active, experts.renormalise
+        self._add(tape.ROUTE, x.shape[0], *routing, chosen, weights)
+        self._add(tape.SORT_CHOICES, 1, chosen, choices, count, active, sources, places, groups)
+        inner = self._grouped_linear(self.take(x, sources), experts.mlp_in, groups)
+        results = self._grouped_linear(self.activate(inner, "silu", True), experts.mlp_out, groups)
+        out = self.empty(*x.shape)
+        terms = results, results.stride(0), places, weights, active
+        self._add(tape.COMBINE, x.shape[0], *terms, x.shape[1], out)
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        pages: Tensor,
+        batch: Batch,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
         _, _, kv_heads, _, size = pages.shape
         heads = qkv.shape[1] // size - 2 * kv_heads
-        inputs = qkv, qkv.stride(0), heads, angles, batch.positions, batch.slots
-        self._add(tape.ROTATE, qkv.shape[0], *_describe(pages), *inputs)
+        half = 0 if angles is None else angles.shape[1] // 2
+        inputs = qkv, qkv.stride(0), heads, angles, batch.positions, batch.slots, half
+        norms = [*(n.weight for n in head_norms), _bits(head_norms[0].eps)] if head_norms else []
+        self._add(tape.ROTATE, qkv.shape[0], *_describe(pages), *inputs, *norms)
         return qkv[:, : heads * size]
 
-    def attend(self, q: Tensor, pages: Tensor, batch: Batch, scale: float) -> Tensor:
+    def attend(self, q: Tensor, pages: Tensor, batch: Batch, attention: Attention) -> Tensor:
         _, _, kv_heads, _, size = pages.shape
         group = q.shape[1] // (kv_heads * size)
-        self._crew.reserve(attention.scratch_floats(group, size))
+        self._crew.reserve(scratch_floats(group, size))
         out = self.empty(*q.shape)
-        chunks = _parts(batch.longest_chunk, attention.QUERY_TOKENS)
+        chunks = _parts(batch.longest_chunk, QUERY_TOKENS)
         tasks = kv_heads * (batch.decodes + (len(batch.lengths) - batch.decodes) * chunks)
-        queries = q, q.stride(0), group, _bits(scale), out, chunks
+        queries = q, q.stride(0), group, _bits(attention.scale), out, chunks
         layout = batch.starts, batch.lengths, batch.table_starts, batch.tables, batch.decodes
-        self._add(tape.ATTEND, tasks, *_describe(pages), *queries, *layout)
+        masks = attention.window, attention.slopes
+        self._add(tape.ATTEND, tasks, *_describe(pages), *queries, *layout, *masks)
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Sampled:
@@ -149,11 +209,39 @@ class CpuOps(Ops):
     def scatter(self, cache: Tensor, slots: Tensor, values: Tensor) -> None:
         _copy_tokens(cache, slots, values, inward=True)
 
+    def _grouped_linear(self, x: Tensor, weight: Matrix, groups: Tensor) -> Tensor:
+        panels, per_task = self._share_panels(weight)
+        out = self.empty(x.shape[0], panels * PANEL)
+        tasks = len(groups) * _parts(panels, per_task)
+        inputs = x, x.stride(0), groups, *_stored(weight)
+        self._add(tape.GROUPED_LINEAR, tasks, *inputs, out, panels, per_task)
+        return out[:, : weight.rows]
+
+    def _share_panels(self, weight: Matrix) -> tuple[int, int]:
+        """A matrix's panels, and how many go to a task."""
+        panels = weight.data.shape[1]
+        return panels, min(_parts(panels, self._threads * _LINEAR_TASKS_PER_THREAD), 32)
+
     def _add(self, *fields: Tensor | int | None) -> None:
         if self._recording:
             self._recording.add(_op(*fields))
         else:
             self._crew.play(tape.assemble([_op(*fields)]))
+
+
+def _pack(weight: Tensor, panels: Tensor) -> None:
+    """In bfloat16, a panel's two halves are interleaved: see `tile.py`."""
+    halves = weight.reshape(len(panels), 2, PANEL // 2, weight.shape[1])
+    ordered = halves.permute((0, 3, 2, 1) if panels.dtype == torch.bfloat16 else (0, 3, 1, 2))
+    panels.view(ordered.shape).copy_(ordered)
+
+
+def _stored(weight: Matrix) -> tuple[int, Tensor, int]:
+    return weight.columns, weight.data, _KINDS[weight.data.dtype]
+
+
+def _row_tasks(x: Tensor) -> int:
+    return _parts(x.shape[0], ROWS_PER_TASK)
 
 
 def _copy_tokens(cache: Tensor, slots: Tensor, staging: Tensor, inward: bool) -> None:

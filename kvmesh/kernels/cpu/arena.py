@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 
 
 class Arena:
-    """A chunk is unmapped once its tensors are gone."""
+    """Its tensors start as zeros. A chunk is unmapped once its tensors are gone."""
 
     def __init__(self) -> None:
         self._free = torch.empty(0, dtype=torch.uint8)

@@ -16,6 +16,7 @@ from kvmesh.kernels.cpu.memory import (
     prefetch,
     write,
 )
+from kvmesh.kernels.cpu.rows import normalise
 from kvmesh.kernels.cpu.tile import PANEL, multiply
 from kvmesh.kernels.cpu.vectors import (
     LANES,
@@ -31,6 +32,7 @@ from kvmesh.kernels.cpu.vectors import (
 
 KEYS = 64  # keys in a tile; tiles start at multiples of it, so chunking moves no boundary
 QUERY_TOKENS = 32
+_LOWEST = -3e38  # a finite first maximum, so that a tile that is all masked makes no NaN
 
 Pages = tuple[int, int, int, int, int, int]  # K, V, kind, KV heads, block size, head size
 
@@ -40,12 +42,14 @@ def rotate_and_store(args: int, row: int) -> None:
     """Turn one row's Q and K in place, then write its K and V to their slot."""
     keys, values, kind, kv_heads, block_size, size = fields(args, 6)
     qkv, stride, heads, angles, positions, slots = fields(args + 48, 6)
-    half = size // 2
+    half, q_weight, k_weight, eps = fields(args + 96, 4)
     x = qkv + 4 * row * stride
-    turn = angles + 4 * ints(positions)[row] * size
+    turn = angles + 8 * ints(positions)[row] * half
     for head in range(heads + kv_heads):
         lows = x + 4 * head * size
         highs = lows + 4 * half
+        if q_weight:
+            normalise(lows, size, (q_weight if head < heads else k_weight, 0, eps, 0), lows)
         for i in range(0, half, LANES):
             cos, sin = load(turn, i, half, 0), load(turn + 4 * half, i, half, 0)
             low, high = load(lows, i, half, 0), load(highs, i, half, 0)
@@ -75,7 +79,7 @@ def attend(args: int, task: int, scratch: int) -> None:
     """
     pages = fields(args, 6)
     q, q_stride, group, scale, out, chunks = fields(args + 48, 6)
-    starts, lengths, table_starts, tables, decodes = fields(args + 96, 5)
+    starts, lengths, table_starts, tables, decodes, window, slopes = fields(args + 96, 7)
     kv_heads, size = pages[3], pages[5]
     sequence, head = divmod(task, kv_heads)
     chunk = 0
@@ -100,10 +104,11 @@ def attend(args: int, task: int, scratch: int) -> None:
         for i in range(0, padded, LANES):
             store(queries + 4 * row * padded, i, padded, load(source, i, size, 0) * as_float(scale))
             store(sums + 4 * row * padded, i, padded, splat(0))
-        store(state + 8 * LANES * row, 0, LANES, splat(-np.inf))
+        store(state + 8 * LANES * row, 0, LANES, splat(_LOWEST))
         store(state + 8 * LANES * row, LANES, 2 * LANES, splat(0))
 
-    for key in range(0, position + tokens, KEYS):
+    oldest = max(0, position + 1 - window) if window else 0
+    for key in range(oldest - oldest % KEYS, position + tokens, KEYS):
         count = min(KEYS, position + tokens - key)
         _fetch(pages, table, head, key, position + tokens, keys, values, padded)
         for i in range(0, count, PANEL):
@@ -112,7 +117,11 @@ def attend(args: int, task: int, scratch: int) -> None:
                 (rows, size, FLOAT32), (queries, padded), (keys + 4 * i, KEYS), (0, 0), product
             )
         for row in range(rows):
-            visible = min(count, position + row // group + 1 - key)
+            distance = position + row // group - key
+            if window or slopes:
+                slope = floats(slopes)[head * group + row % group] if slopes else np.float32(0)
+                _by_distance(scores + 4 * row * KEYS, distance, window, slope)
+            visible = min(count, distance + 1)
             own = state + 8 * LANES * row
             _weigh(scores + 4 * row * KEYS, visible, own, sums + 4 * row * padded, padded)
         for i in range(0, padded, PANEL):
@@ -153,6 +162,15 @@ def _fetch(
                 lanes = load_stored(value_pages, start + i, start + size, kind)
                 store(values + 4 * (done + token) * padded, i, padded, lanes)
         done += run
+
+
+@kernel
+def _by_distance(scores: int, distance: int, window: int, slope: float) -> None:
+    """Apply ALiBi and the window to a row's scores. `distance` is to the tile's first key."""
+    for i in range(KEYS):
+        floats(scores)[i] -= slope * np.float32(distance - i)
+    for i in range(min(KEYS, distance + 1 - window) if window else 0):
+        floats(scores)[i] = -np.inf
 
 
 @kernel

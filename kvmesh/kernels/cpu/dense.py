@@ -1,19 +1,16 @@
-"""The ops that treat each row alike. Each function does one task of its op; see `tape.py`."""
-
-import numpy as np
+"""Linear layers and look-ups. Each function does one task of its op; see `tape.py`."""
 
 from kvmesh.kernels.cpu.memory import (
     BFLOAT16,
     FLOAT32,
-    as_float,
     fields,
     floats,
     ints,
     kernel,
     read,
 )
-from kvmesh.kernels.cpu.tile import PANEL, multiply
-from kvmesh.kernels.cpu.vectors import LANES, exp, load, splat, store, total
+from kvmesh.kernels.cpu.tile import PANEL, Strided, multiply
+from kvmesh.kernels.cpu.vectors import LANES, load, store
 
 ROW_BLOCK = 120  # rows of x that stay in the L2 cache while the weights stream past
 
@@ -24,15 +21,21 @@ def linear(args: int, task: int) -> None:
     x, x_stride, rows, depth, w, kind, bias, out, panels, per_task = fields(args, 10)
     block, group = divmod(task, -(-panels // per_task))
     row, width = block * ROW_BLOCK, panels * PANEL
-    panel_bytes = depth * PANEL * (4 if kind == FLOAT32 else 2)
-    for panel in range(group * per_task, min((group + 1) * per_task, panels)):
-        multiply(
-            (min(ROW_BLOCK, rows - row), depth, kind),
-            (x + 4 * row * x_stride, x_stride),
-            (w + panel * panel_bytes, PANEL),
-            (bias + 4 * panel * PANEL if bias else 0, 0),
-            (out + 4 * (row * width + panel * PANEL), width),
-        )
+    shape = min(ROW_BLOCK, rows - row), depth, kind
+    span = group * per_task, min((group + 1) * per_task, panels)
+    into = out + 4 * row * width, width
+    multiply_panels(shape, (x + 4 * row * x_stride, x_stride), w, bias, into, span)
+
+
+@kernel
+def multiply_panels(
+    shape: tuple[int, int, int], x: Strided, w: int, bias: int, out: Strided, span: tuple[int, int]
+) -> None:
+    _, depth, kind = shape
+    for panel in range(span[0], span[1]):
+        weights = w + panel * depth * PANEL * (4 if kind == FLOAT32 else 2), PANEL
+        start = bias + 4 * panel * PANEL if bias else 0, 0
+        multiply(shape, x, weights, start, (out[0] + 4 * panel * PANEL, out[1]))
 
 
 @kernel
@@ -54,35 +57,3 @@ def take(args: int, row: int) -> None:
     source = x + 4 * ints(rows)[row] * x_stride
     for i in range(0, width, LANES):
         store(out + 4 * row * width, i, width, load(source, i, width, 0))
-
-
-@kernel
-def norm(args: int, task: int) -> None:
-    x, x_stride, residual, residual_stride, weight, eps, rows, width, out, per_task = fields(
-        args, 10
-    )
-    for row in range(task * per_task, min((task + 1) * per_task, rows)):
-        source = x + 4 * row * x_stride
-        summed = residual + 4 * row * residual_stride if residual else source
-        squares = splat(0)
-        for i in range(0, width, LANES):
-            value = load(source, i, width, 0)
-            if residual:
-                value = value + load(summed, i, width, 0)
-                store(summed, i, width, value)
-            squares = squares + value * value
-        scale = 1 / np.sqrt(total(squares) / width + as_float(eps))
-        for i in range(0, width, LANES):
-            value = load(summed, i, width, 0) * scale * load(weight, i, width, 0)
-            store(out + 4 * row * width, i, width, value)
-
-
-@kernel
-def gate(args: int, task: int) -> None:
-    x, x_stride, rows, width, out, per_task = fields(args, 6)
-    for row in range(task * per_task, min((task + 1) * per_task, rows)):
-        source = x + 4 * row * x_stride
-        for i in range(0, width, LANES):
-            gates = load(source, i, width, 0)
-            value = gates / (1 + exp(0 - gates)) * load(source + 4 * width, i, width, 0)
-            store(out + 4 * row * width, i, width, value)

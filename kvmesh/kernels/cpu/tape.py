@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from kvmesh.kernels.cpu import attention, dense, pages, sampling
+from kvmesh.kernels.cpu import attention, dense, experts, pages, rows, sampling
 from kvmesh.kernels.cpu.memory import increment, kernel, observe, yield_core
 
-LINEAR, EMBED, TAKE, NORM, GATE, ROTATE, ATTEND, SAMPLE, COPY_TOKENS = range(9)
-_OP_WIDTH = 20
+LINEAR, EMBED, TAKE, NORM, ADD_RESIDUAL, ACTIVATE, ROTATE, ATTEND, SAMPLE, COPY_TOKENS = range(10)
+ROUTE, SORT_CHOICES, GROUPED_LINEAR, COMBINE = range(10, 14)
+_OP_WIDTH = 24
 _COUNTER_WIDTH = 16  # claimed and finished tasks, a cache line apart
 _SPINS = 2000
 
@@ -33,15 +34,25 @@ def _do(code: int, args: int, task: int, scratch: int) -> None:
     elif code == TAKE:
         dense.take(args, task)
     elif code == NORM:
-        dense.norm(args, task)
-    elif code == GATE:
-        dense.gate(args, task)
+        rows.norm(args, task)
+    elif code == ADD_RESIDUAL:
+        rows.add_residual(args, task)
+    elif code == ACTIVATE:
+        rows.activate(args, task)
     elif code == ROTATE:
         attention.rotate_and_store(args, task)
     elif code == ATTEND:
         attention.attend(args, task, scratch)
     elif code == SAMPLE:
         sampling.sample(args, task, scratch)
+    elif code == ROUTE:
+        experts.route(args, task, scratch)
+    elif code == SORT_CHOICES:
+        experts.sort_choices(args, scratch)
+    elif code == GROUPED_LINEAR:
+        experts.grouped_linear(args, task)
+    elif code == COMBINE:
+        experts.combine(args, task)
     else:
         pages.copy_tokens(args, task)
 

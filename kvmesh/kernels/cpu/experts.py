@@ -1,0 +1,89 @@
+"""A mixture of experts: route each row, sort the choices by expert, multiply, and combine.
+
+A choice is one of a row's experts. Once the choices are sorted, each expert's rows lie together
+and its weights are read once.
+"""
+
+import math
+
+import numpy as np
+
+from kvmesh.kernels.cpu.dense import ROW_BLOCK, multiply_panels
+from kvmesh.kernels.cpu.memory import FLOAT32, fields, floats, ints, kernel
+from kvmesh.kernels.cpu.tile import PANEL
+from kvmesh.kernels.cpu.vectors import LANES, load, splat, store
+
+
+@kernel
+def route(args: int, row: int, scratch: int) -> None:
+    logits, stride, count, active, renormalise, chosen, weights = fields(args, 7)
+    scores, taken, first = floats(logits + 4 * row * stride), ints(scratch), row * active
+    for expert in range(count):
+        taken[expert] = 0
+    for place in range(first, first + active):
+        best = -1
+        for expert in range(count):
+            if not taken[expert] and (best < 0 or scores[expert] > scores[best]):
+                best = expert
+        taken[best] = 1
+        ints(chosen)[place] = best
+    peak, total = np.float64(scores[ints(chosen)[first]]), 0.0
+    for expert in range(count):
+        if taken[expert] or not renormalise or math.isnan(scores[expert]):
+            total += math.exp(scores[expert] - peak)
+    for place in range(first, first + active):
+        floats(weights)[place] = math.exp(scores[ints(chosen)[place]] - peak) / total
+
+
+@kernel
+def sort_choices(args: int, scratch: int) -> None:
+    """A counting sort. `groups` gets an expert, a start and an end for each expert in use."""
+    chosen, choices, count, active, sources, places, groups = fields(args, 7)
+    next_place = ints(scratch)
+    for expert in range(count):
+        next_place[expert] = 0
+    for choice in range(choices):
+        next_place[ints(chosen)[choice]] += 1
+    for i in range(3 * min(count, choices)):
+        ints(groups)[i] = 0
+    start = 0
+    for expert in range(count):
+        end = start + next_place[expert]
+        if end > start:
+            ints(groups)[0], ints(groups)[1], ints(groups)[2] = expert, start, end
+            groups += 12
+        next_place[expert], start = start, end
+    for choice in range(choices):
+        place = next_place[ints(chosen)[choice]]
+        next_place[ints(chosen)[choice]] += 1
+        ints(sources)[place], ints(places)[choice] = choice // active, place
+
+
+@kernel
+def grouped_linear(args: int, task: int) -> None:
+    """One expert's rows times a few of its panels."""
+    x, x_stride, groups, depth, w, kind, out, panels, per_task = fields(args, 9)
+    group, part = divmod(task, -(-panels // per_task))
+    expert, start, end = (
+        ints(groups)[3 * group],
+        ints(groups)[3 * group + 1],
+        ints(groups)[3 * group + 2],
+    )
+    w += expert * panels * depth * PANEL * (4 if kind == FLOAT32 else 2)
+    for row in range(start, end, ROW_BLOCK):
+        shape = min(ROW_BLOCK, end - row), depth, kind
+        span = part * per_task, min((part + 1) * per_task, panels)
+        into = out + 4 * row * panels * PANEL, panels * PANEL
+        multiply_panels(shape, (x + 4 * row * x_stride, x_stride), w, 0, into, span)
+
+
+@kernel
+def combine(args: int, row: int) -> None:
+    """Sum a row's results in the order of its choices, which no other row affects."""
+    results, stride, places, weights, active, width, out = fields(args, 7)
+    for i in range(0, width, LANES):
+        total = splat(0)
+        for choice in range(row * active, (row + 1) * active):
+            result = load(results + 4 * ints(places)[choice] * stride, i, width, 0)
+            total = total + result * floats(weights)[choice]
+        store(out + 4 * row * width, i, width, total)

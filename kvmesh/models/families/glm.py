@@ -1,0 +1,82 @@
+"""ChatGLM2 and 3 in their own layout, and GLM-4 in transformers'."""
+
+from dataclasses import replace
+
+from kvmesh.models.config import Config
+from kvmesh.models.families import llama
+from kvmesh.models.families.family import Family, within
+from kvmesh.shapes import ModelShape, Rotary
+
+
+def _glm(config: Config, shape: ModelShape) -> ModelShape:
+    shape = llama.llama_like(config, shape, rotary_part=0.5)
+    rotary = shape.rotary and replace(shape.rotary, interleaved=True)
+    return replace(shape, rotary=rotary, qkv_bias=config.flag("attention_bias", True))
+
+
+def _chatglm(config: Config, shape: ModelShape) -> ModelShape:
+    config.choice("apply_residual_connection_post_layernorm", False)
+    config.choice("pre_seq_len", 0)  # a learned prefix
+    config.choice("position_encoding_2d", None)  # the first ChatGLM
+    grouped, biased = config.flag("multi_query_attention"), config.flag("add_bias_linear")
+    head_size = config.count("kv_channels", 128)
+    return replace(
+        shape,
+        vocab_size=config.count("padded_vocab_size"),
+        kv_heads=config.count("multi_query_group_num", 1) if grouped else shape.heads,
+        head_size=head_size,
+        tied=False,
+        rotary=Rotary(head_size // 2, 10000 * config.number("rope_ratio", 1), interleaved=True),
+        layer_norm=not config.flag("rmsnorm", True),
+        final_norm=config.flag("post_layer_norm", True),
+        qkv_bias=biased or config.flag("add_qkv_bias"),
+        attention_bias=biased,
+        mlp_bias=biased,
+        qkv_by_group=not grouped,
+    )
+
+
+_CHATGLM_WEIGHTS = {
+    **within(
+        "transformer",
+        embedding="embedding.word_embeddings",
+        final_norm="encoder.final_layernorm",
+        head="output_layer",
+    ),
+    **within(
+        "transformer.encoder.layers.{0}",
+        attention_norm="input_layernorm",
+        qkv="self_attention.query_key_value",
+        attention_out="self_attention.dense",
+        mlp_norm="post_attention_layernorm",
+        mlp_in="mlp.dense_h_to_4h",
+        mlp_out="mlp.dense_4h_to_h",
+    ),
+}
+
+FAMILIES = {
+    "glm": Family(
+        "GlmForCausalLM",
+        _glm,
+        llama.WEIGHTS | within("model.layers.{0}", mlp_in="mlp.gate_up_proj"),
+        {
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "rms_norm_eps": 1.5625e-7,
+            "max_position_embeddings": 131072,
+        },
+    ),
+    "chatglm": Family(
+        "ChatGLMModel ChatGLMForConditionalGeneration",
+        _chatglm,
+        _CHATGLM_WEIGHTS,
+        {"padded_vocab_size": 65024},
+        {
+            "vocab_size": "padded_vocab_size",
+            "num_hidden_layers": "num_layers",
+            "intermediate_size": "ffn_hidden_size",
+            "max_position_embeddings": "seq_length",
+            "rms_norm_eps": "layernorm_epsilon",
+        },
+    ),
+}

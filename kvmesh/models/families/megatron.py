@@ -1,0 +1,57 @@
+"""A Megatron-core GPT, as `kvmesh convert` writes it. docs/megatron.md gives the format."""
+
+from dataclasses import replace
+
+from kvmesh.errors import StartupError
+from kvmesh.models.config import Config
+from kvmesh.models.families.family import Family, within
+from kvmesh.shapes import ModelShape, Rotary
+
+
+def _megatron(config: Config, shape: ModelShape) -> ModelShape:
+    if (version := config.count("format_version")) != 1:
+        raise StartupError(
+            f"the folder has format_version {version}, which is newer; upgrade kvmesh"
+        )
+    head_size, biased = config.count("kv_channels"), config.flag("add_bias_linear")
+    rotary = None
+    if config.choice("position_embedding_type", "learned_absolute", "rope") == "rope":
+        width = int(head_size * config.number("rotary_percent"))
+        rotary = Rotary(width, config.number("rotary_base"), config.flag("rotary_interleaved"))
+    return replace(
+        shape,
+        kv_heads=config.count("num_query_groups"),
+        head_size=head_size,
+        rotary=rotary,
+        position_rows=0 if rotary else shape.max_positions,
+        layer_norm=config.choice("normalization", "LayerNorm", "RMSNorm") == "LayerNorm",
+        activation=config.activation("activation", "gelu"),
+        gated=config.flag("gated_linear_unit"),
+        qkv_bias=biased or config.flag("add_qkv_bias"),
+        attention_bias=biased,
+        mlp_bias=biased,
+        qkv_by_group=True,
+    )
+
+
+_WEIGHTS = {
+    **within("embedding", embedding="word_embeddings", positions="position_embeddings"),
+    **within(
+        "decoder.layers.{0}",
+        attention_norm="input_layernorm",
+        qkv="self_attention.linear_qkv",
+        attention_out="self_attention.linear_proj",
+        mlp_norm="pre_mlp_layernorm",
+        mlp_in="mlp.linear_fc1",
+        mlp_out="mlp.linear_fc2",
+    ),
+    "final_norm": "decoder.final_layernorm",
+    "head": "output_layer",
+}
+_SPELLINGS = {
+    "num_hidden_layers": "num_layers",
+    "intermediate_size": "ffn_hidden_size",
+    "rms_norm_eps": "layernorm_epsilon",
+}
+
+FAMILIES = {"megatron_gpt": Family("GPTModel", _megatron, _WEIGHTS, {}, _SPELLINGS)}

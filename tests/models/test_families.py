@@ -1,0 +1,171 @@
+import importlib.util
+import json
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch.distributed import HashStore, PrefixStore
+
+import kvmesh
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.engine.packing import Packer
+from kvmesh.engine.runner import unpack
+from kvmesh.errors import StartupError
+from kvmesh.kernels import load_ops
+from kvmesh.kernels.groups import gloo_group
+from kvmesh.models.decoder import Decoder
+from kvmesh.models.families import describe, describe_config
+from kvmesh.models.parallel import TensorGroup
+from kvmesh.models.sources import Files
+from kvmesh.models.weights import Weights
+from kvmesh.request import Request, SamplingParams
+from kvmesh.scheduler.sequence import Chunk, Sequence
+from kvmesh.shapes import Layout, parameters
+from tests.support import families, tiny
+from tests.support.inline import Inline
+
+PROMPTS = tiny.prompts([1, 19, 150])
+
+
+@pytest.fixture(scope="module", params=families.NAMES)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    return folder, families.save(request.param, folder)
+
+
+def all_logits(folder, prompt, layout, kernels="cpu"):
+    """Every position's logits. Each stage's ranks are threads in one real Gloo group."""
+    checkpoint, store = Checkpoint.open(str(folder)), HashStore()
+    shape, sequence = describe(checkpoint), Sequence(0, Request("", prompt, SamplingParams(1)))
+    sequence.blocks.append(0)
+    step = Packer(len(prompt)).pack(0, [Chunk(sequence, 0, len(prompt), True)])
+    batch, _, _ = unpack(torch.frombuffer(bytearray(step.inputs), dtype=torch.int32), step.shape)
+
+    def run(rank, hidden):
+        ops, shard = (
+            load_ops(kernels, torch.device("cpu"), torch.float32),
+            layout.shard(shape, rank),
+        )
+        group = None
+        if layout.tp > 1:
+            group = gloo_group(
+                PrefixStore(str(shard.stage), store), shard.tp_rank, layout.tp, "127.0.0.1", 60
+            )
+        weights = Weights(Files(checkpoint), shape, shard, ops)
+        decoder = Decoder(shape, shard, weights, ops, TensorGroup(ops, group))
+        cache = ops.cache(len(shard.layers), 1, len(shard.kv_heads), len(prompt), shape.head_size)
+        x, residual = decoder.run_layers(
+            decoder.embed(batch) if shard.first else hidden.clone(), batch, cache
+        )
+        if shard.last:
+            return decoder.logits((x, residual), batch.positions)
+        return x if residual is None else x + residual
+
+    result = None
+    for stage in range(layout.pp):
+        with ThreadPoolExecutor(layout.tp) as pool:
+            ranks = range(stage * layout.tp, (stage + 1) * layout.tp)
+            result, *others = pool.map(run, ranks, [result] * layout.tp)
+        assert all(torch.equal(result, other) for other in others)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("kernels", "tp", "pp"), [("reference", 1, 1), ("cpu", 1, 1), ("cpu", 2, 1), ("cpu", 2, 3)]
+)
+def test_logits_are_those_of_transformers(saved, kernels, tp, pp):
+    folder, judge = saved
+    with torch.no_grad():
+        expected = judge.model(torch.tensor([PROMPTS[-1]])).logits[0]
+    actual = all_logits(folder, PROMPTS[-1], Layout(tp, pp), kernels)
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=1e-4)
+
+
+def test_generation_is_that_of_transformers_and_no_bit_depends_on_the_batch(saved):
+    folder, judge = saved
+    chunked, whole = Inline(folder, max_num_batched_tokens=23), Inline(folder, threads=1)
+    chunked.check(judge, PROMPTS, 6)
+    assert chunked.generate(PROMPTS, 6) == [whole.generate([prompt], 6)[0] for prompt in PROMPTS]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="Triton is absent")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, kernels are not interpreted")
+def test_generation_on_the_interpreted_gpu_kernels(saved):
+    folder, judge = saved
+    Inline(folder, "gpu", kv_blocks=8).check(judge, tiny.prompts([25]), 2)
+
+
+@pytest.mark.gpu
+def test_generation_under_cuda_graphs(saved):
+    folder, judge = saved
+    Inline(folder, "gpu", "cuda", look_ahead=True, max_num_seqs=4).check(judge, PROMPTS, 6)
+
+
+def test_the_budget_counts_the_weights_that_transformers_has(saved):
+    folder, judge = saved
+    shape = describe(Checkpoint.open(str(folder)))
+    matrices = sum(weight.numel() for weight in judge.model.parameters() if weight.dim() > 1)
+    assert parameters(shape, Layout().shard(shape, 0)) == matrices
+
+
+@pytest.mark.parametrize(
+    ("name", "sums"), [("gptj", 1), ("gpt_neox", 1), ("gpt2", 2), ("mixtral", 2)]
+)
+def test_a_parallel_block_needs_one_all_reduce(tmp_path, name, sums):
+    families.save(name, tmp_path)
+    with mock.patch.object(TensorGroup, "sum", side_effect=lambda x: x) as summed:
+        all_logits(tmp_path, [5, 6], Layout())
+    assert summed.call_count == 1 + 3 * sums  # the embedding, and three layers
+
+
+@pytest.mark.parametrize("model_type", sorted({kind for kind, _ in families.MODELS.values()}))
+def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(tmp_path, model_type):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    full = json.loads((tmp_path / "config.json").read_text())
+    sizes = "model_type", "vocab_size", "hidden_size", "intermediate_size", "ffn_dim", "n_embd"
+    sizes += "num_hidden_layers", "n_layer", "num_attention_heads", "n_head"
+    sizes += "num_local_experts", "moe_intermediate_size"
+    assert describe_config({key: full[key] for key in sizes if key in full}) == describe_config(
+        full
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "quick_gelu"}, "quick_gelu"),
+        ("gpt2", {"n_embd": ...}, "n_embd=None"),
+        ("gptj", {"rotary_dim": 14}, "heads of 12"),
+        ("bloom", {"apply_residual_connection_post_layernorm": True}, "apply_residual"),
+        ("opt", {"layer_norm_elementwise_affine": False}, "elementwise_affine"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 3}, "layer_types"),
+        ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
+        ("mixtral", {"num_experts_per_tok": 5}, "more active experts"),
+        ("chatglm", {"quantization_bit": 4}, "quantization_bit"),
+        ("chatglm", {"pre_seq_len": 128}, "pre_seq_len"),
+    ],
+    ids=str,
+)
+def test_an_option_that_is_not_supported_is_refused_by_name(tmp_path, name, changes, message):
+    families.save(name, tmp_path)
+    tiny.edit_json(tmp_path / "config.json", **changes)
+    with pytest.raises(StartupError, match=message):
+        describe(Checkpoint.open(str(tmp_path)))
+
+
+@pytest.mark.slow
+def test_chatglm_generates_a_batch_of_16_in_each_layout(tmp_path):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 1024, "num_attention_heads": 8, "head_dim": 128}
+    rope = {"rope_type": "default", "rope_theta": 500_000.0, "partial_rotary_factor": 0.5}
+    judge = families.save("chatglm", tmp_path, **sizes, rope_parameters=rope)
+    prompts = tiny.prompts(range(1, 49, 3))
+    for tp, pp in (1, 1), (2, 1), (1, 2), (2, 2):
+        with kvmesh.LLM(tmp_path, tp=tp, pp=pp, device="cpu") as llm:
+            completions = llm.generate(prompts, max_tokens=4, temperature=0, progress=False)
+        for prompt, completion in zip(prompts, completions, strict=True):
+            judge.check(prompt, completion.token_ids, completion.logprobs, 4)

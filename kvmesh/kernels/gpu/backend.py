@@ -12,13 +12,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvmesh.kernels.gpu.decode import attend_decodes
+from kvmesh.kernels.gpu.experts import mix_experts
 from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.gpu.norm import normalise
 from kvmesh.kernels.gpu.pages import copy_tokens
 from kvmesh.kernels.gpu.prefill import attend_chunks
+from kvmesh.kernels.gpu.residual import add_residual
 from kvmesh.kernels.gpu.rotary import rotate_and_store
-from kvmesh.kernels.gpu.rows import gate, look_up, norm
+from kvmesh.kernels.gpu.rows import activate, look_up
 from kvmesh.kernels.gpu.sampling import sample
-from kvmesh.kernels.ops import Batch, Matrix, Ops, Sampled, Sampling, T
+from kvmesh.kernels.ops import (
+    Attention,
+    Batch,
+    Experts,
+    Matrix,
+    Norm,
+    Ops,
+    ResidualForm,
+    Sampled,
+    Sampling,
+    T,
+)
+from kvmesh.shapes import Activation
 
 
 @dataclass(frozen=True)
@@ -75,22 +90,43 @@ class GpuOps(Ops):
         return F.linear(x, weight.data, bias)
 
     def norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        self, x: Tensor, residual: Tensor | None, norm: Norm, bias: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        return norm(x, residual, weight, eps)
+        return normalise(x, residual, norm, bias)
 
-    def gate(self, x: Tensor) -> Tensor:
-        return gate(x)
+    def add_residual(
+        self,
+        form: ResidualForm,
+        hidden: Tensor,
+        residual: Tensor,
+        attention: Tensor | None,
+        biases: tuple[Tensor | None, Tensor | None],
+        ranks: int,
+    ) -> Tensor:
+        return add_residual(form, hidden, residual, attention, biases, ranks)
 
-    def rotate_and_store(self, qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -> Tensor:
-        return rotate_and_store(qkv, angles, pages, batch)
+    def activate(self, x: Tensor, kind: Activation, gated: bool) -> Tensor:
+        return activate(x, kind, gated)
 
-    def attend(self, q: Tensor, pages: Tensor, batch: Batch, scale: float) -> Tensor:
+    def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+        return mix_experts(x, router_logits, experts, self.hardware)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        pages: Tensor,
+        batch: Batch,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        return rotate_and_store(qkv, angles, pages, batch, head_norms)
+
+    def attend(self, q: Tensor, pages: Tensor, batch: Batch, attention: Attention) -> Tensor:
         out = q.new_empty(q.shape)
         if batch.decodes:
-            attend_decodes(q, pages, batch, scale, out, self.hardware)
+            attend_decodes(q, pages, batch, attention, out, self.hardware)
         if batch.longest_chunk:
-            attend_chunks(q, pages, batch, scale, out, self.hardware)
+            attend_chunks(q, pages, batch, attention, out, self.hardware)
         return out
 
     def sample(self, logits: Tensor, sampling: Sampling) -> Sampled:

@@ -2,7 +2,8 @@
 
 Contexts are cut into pieces, so that even one sequence keeps every processor loading, and a second
 kernel merges the pieces. The device decides the cuts from the lengths. The grid depends only on
-the number of sequences, so one CUDA graph serves any contexts, however uneven.
+the number of sequences, so one CUDA graph serves any contexts, however uneven. Tokens before
+a window are not counted, so no piece holds any.
 """
 
 import torch
@@ -10,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, empty_softmax, fold_keys, padded
+from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, empty_softmax, fold_keys, load_slopes, padded
 from kvmesh.kernels.gpu.hardware import Hardware
-from kvmesh.kernels.ops import Batch
+from kvmesh.kernels.ops import Attention, Batch
 
 _PROGRAMS_PER_PROCESSOR = 8  # a few waves, so that an unfilled last one costs little
 _ROWS = 16  # the fewest that tensor cores take
@@ -23,7 +24,7 @@ _PIECES_AT_ONCE = tl.constexpr(16)
 
 
 def attend_decodes(
-    q: Tensor, pages: Tensor, batch: Batch, scale: float, out: Tensor, hardware: Hardware
+    q: Tensor, pages: Tensor, batch: Batch, attention: Attention, out: Tensor, hardware: Hardware
 ) -> None:
     """Fill the first `batch.decodes` rows of `out`."""
     _, _, kv_heads, block_size, size = pages.shape
@@ -44,10 +45,12 @@ def attend_decodes(
         batch.tables,
         batch.decodes,
         shares,
-        scale * LOG2_E,
+        attention.scale * LOG2_E.value,
+        attention.slopes,
         means,
         log_masses,
         extents,
+        WINDOW=attention.window,
         KV_HEADS=kv_heads,
         GROUP=heads // kv_heads,
         BLOCK=block_size,
@@ -64,15 +67,27 @@ def attend_decodes(
 
 @triton.jit
 def _count_tiles(
-    lengths: tl.tensor, first: tl.tensor, decodes: tl.tensor, KEYS: tl.constexpr
+    lengths: tl.tensor,
+    first: tl.tensor,
+    decodes: tl.tensor,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tensor:
     sequence = first + tl.arange(0, _SEQUENCES_AT_ONCE)
-    return (tl.load(lengths + sequence, sequence < decodes, 0) + KEYS - 1) // KEYS
+    seen = tl.load(lengths + sequence, sequence < decodes, 0)
+    if WINDOW:
+        seen = tl.minimum(seen, WINDOW)
+    return (seen + KEYS - 1) // KEYS
 
 
 @triton.jit
 def _find_piece(
-    piece: tl.tensor, lengths: tl.tensor, decodes: tl.tensor, shares: tl.tensor, KEYS: tl.constexpr
+    piece: tl.tensor,
+    lengths: tl.tensor,
+    decodes: tl.tensor,
+    shares: tl.tensor,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tl.tuple:
     """The sequence that owns a piece, that sequence's first piece, and the tokens in a piece.
 
@@ -82,12 +97,12 @@ def _find_piece(
     zero = tl.full([], 0, tl.int32)
     total = zero
     for first in range(0, decodes, _SEQUENCES_AT_ONCE):
-        total += tl.sum(_count_tiles(lengths, first, decodes, KEYS))
+        total += tl.sum(_count_tiles(lengths, first, decodes, WINDOW, KEYS))
     span = tl.maximum((total + shares - 1) // shares, _SHORTEST_PIECE)
 
     sequence, first_piece, counted = zero, zero, zero
     for first in range(0, decodes, _SEQUENCES_AT_ONCE):
-        counts = (_count_tiles(lengths, first, decodes, KEYS) + span - 1) // span
+        counts = (_count_tiles(lengths, first, decodes, WINDOW, KEYS) + span - 1) // span
         earlier = counted + tl.cumsum(counts, 0) <= piece
         sequence += tl.sum(earlier.to(tl.int32))
         first_piece += tl.sum(tl.where(earlier, counts, 0))
@@ -107,9 +122,11 @@ def _attend_pieces(
     decodes: tl.tensor,
     shares: tl.tensor,
     scale: tl.tensor,
+    slopes: tl.tensor,
     means: tl.tensor,
     log_masses: tl.tensor,
     extents: tl.tensor,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -128,7 +145,7 @@ def _attend_pieces(
     GROUP_TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
     piece = tl.program_id(0) // (KV_HEADS * GROUP_TILES)
     head_tile = tl.program_id(0) % (KV_HEADS * GROUP_TILES)
-    sequence, first_piece, span = _find_piece(piece, lengths, decodes, shares, KEYS)
+    sequence, first_piece, span = _find_piece(piece, lengths, decodes, shares, WINDOW, KEYS)
     if sequence >= decodes:
         return
     length = tl.load(lengths + sequence)
@@ -145,11 +162,15 @@ def _attend_pieces(
     keys = pages + kv_head * (BLOCK * SIZE)
     context = (keys, keys + to_values, table)
     begin = (piece - first_piece) * span
+    if WINDOW:
+        begin += tl.maximum(length - WINDOW, 0)
     end = tl.minimum(begin + span, length)
-    last_seen = tl.full([ROWS], -1, tl.int32) + end
+    asking = (queries, tl.full([ROWS], -1, tl.int32) + length, scale)
+    if slopes is not None:
+        slopes = load_slopes(slopes, head, member < GROUP)
     state = empty_softmax(ROWS, WIDTH)
     weighted, top, mass = fold_keys(
-        state, queries, scale, context, begin, end, last_seen, KV_HEADS, BLOCK, SIZE, KEYS
+        state, asking, slopes, context, (begin, end), KV_HEADS, BLOCK, SIZE, KEYS, True
     )
 
     result = piece.to(tl.int64) * (KV_HEADS * GROUP) + head

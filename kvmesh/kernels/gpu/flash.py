@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 
-LOG2_E = math.log2(math.e)
+LOG2_E = tl.constexpr(math.log2(math.e))
 # Triton shares a loop's stages between dependent loads: block numbers get two, K and V two more.
 STAGES = 5
 
@@ -26,34 +26,44 @@ def empty_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def load_slopes(slopes: tl.tensor, head: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    """The ALiBi slope of each query's head, for scores in base 2."""
+    return tl.load(slopes + head, exists, 0.0) * LOG2_E
+
+
+@triton.jit
 def fold_keys(
     state: tl.tuple,
-    queries: tl.tensor,
-    scale: tl.tensor,
+    asking: tl.tuple,
+    slopes: tl.tensor,
     context: tl.tuple,
-    begin: tl.tensor,
-    end: tl.tensor,
-    last_seen: tl.tensor,
+    stretch: tl.tuple,
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
     KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+    WINDOW: tl.constexpr = 0,
 ) -> tl.tuple:
-    """Fold tokens `begin` to `end` of one sequence and KV head into the softmax, KEYS at a time.
+    """Fold a (begin, end) stretch of one sequence and KV head into the softmax, KEYS at a time.
 
-    `queries` is [rows, padded SIZE]. `context` is the head's keys in block 0, its values there,
-    and the sequence's block table. Each token looks up its own block, so KEYS need not suit BLOCK.
-    Scores are in base 2: `scale` includes log2(e).
+    `asking` is the queries [rows, padded SIZE], their positions and the scale. `context` is the
+    head's keys in block 0, its values there, and the sequence's block table. Each token looks up
+    its own block, so neither KEYS nor the stretch need suit BLOCK. Scores are in base 2: the scale
+    includes log2(e), as do `slopes`, which are one a query or None.
 
-    Query r sees tokens up to `last_seen[r]`, and must see one of the first KEYS folded into it. If
-    that is None, all see all, KEYS must divide the range, and the loop has no masks.
+    If MASKED, a query sees no token past its position, and with a WINDOW only the last so many.
+    Otherwise all see all, and KEYS must divide the range. Without a WINDOW, a query that has seen
+    nothing yet must see one of the first KEYS.
     """
     weighted, top, mass = state
+    queries, positions, scale = asking
     keys, values, table = context
+    begin, end = stretch
     element = tl.arange(0, queries.shape[1])[None, :]
     for first in range(begin, end, KEYS):
         token = first + tl.arange(0, KEYS)
-        if last_seen is None:
+        if not MASKED:
             block = tl.load(table + token // BLOCK)
             inside = element < SIZE
         else:
@@ -65,10 +75,20 @@ def fold_keys(
         value_tile = tl.load(values + offset[:, None] + element, inside, 0.0)
 
         scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
-        if last_seen is not None:
-            scores = tl.where(token[None, :] <= last_seen[:, None], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_top[:, None])
+        factor = scale  # left for the exponent's multiply-add, unless a bias must follow it
+        if slopes is not None:
+            distance = positions.to(tl.float32)[:, None] - token.to(tl.float32)[None, :]
+            scores = scores * scale - slopes[:, None] * distance
+            factor = 1.0
+        if MASKED:
+            seen = token[None, :] <= positions[:, None]
+            if WINDOW:
+                seen &= token[None, :] > positions[:, None] - WINDOW
+            scores = tl.where(seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
+        if WINDOW:
+            new_top = tl.maximum(new_top, -1e30)  # if nothing is seen, -inf less -inf would be NaN
+        weights = tl.exp2(scores * factor - new_top[:, None])
         fade = tl.exp2(top - new_top)
         mass = mass * fade + tl.sum(weights, 1)
         weighted = weighted * fade[:, None]

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, empty_softmax, fold_keys, padded
+from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, empty_softmax, fold_keys, load_slopes, padded
 from kvmesh.kernels.gpu.hardware import Hardware
-from kvmesh.kernels.ops import Batch
+from kvmesh.kernels.ops import Attention, Batch
 
 
 class Tiling(NamedTuple):
@@ -30,7 +30,7 @@ def tiling(width: int, element_bytes: int, hardware: Hardware) -> Tiling:
 
 
 def attend_chunks(
-    q: Tensor, pages: Tensor, batch: Batch, scale: float, out: Tensor, hardware: Hardware
+    q: Tensor, pages: Tensor, batch: Batch, attention: Attention, out: Tensor, hardware: Hardware
 ) -> None:
     """Fill the rows of `out` that belong to the sequences after the decodes."""
     _, _, kv_heads, block_size, size = pages.shape
@@ -49,8 +49,10 @@ def attend_chunks(
         batch.tables,
         batch.decodes,
         sequences,
-        scale * LOG2_E,
+        attention.scale * LOG2_E.value,
+        attention.slopes,
         out,
+        WINDOW=attention.window,
         KV_HEADS=kv_heads,
         GROUP=group,
         BLOCK=block_size,
@@ -102,7 +104,9 @@ def _attend_chunks(
     decodes: tl.tensor,
     sequences: tl.tensor,
     scale: tl.tensor,
+    slopes: tl.tensor,
     out: tl.tensor,
+    WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -116,7 +120,8 @@ def _attend_chunks(
     Pages are [K or V, blocks, KV_HEADS, BLOCK, SIZE]. A chunk's queries for one KV head are
     numbered token by token, GROUP to a token, and a program takes ROWS of them. So each key that
     it loads serves the whole group, and tiles are full whatever GROUP is. Keys that every query
-    sees are folded in with no mask, then those on the diagonal with one.
+    sees are folded in with no mask, then those on the diagonal with one. With a WINDOW, a masked
+    stretch comes first, from the first query's oldest key to the last's. Older keys are not read.
     """
     kv_head = tl.program_id(0) % KV_HEADS
     # Backwards, because a chunk's last tiles see the most keys and should not be left to the end.
@@ -133,21 +138,34 @@ def _attend_chunks(
     token = query // GROUP
     element = tl.arange(0, WIDTH)[None, :]
     row = (start + token).to(tl.int64)[:, None]
-    column = (kv_head * GROUP + query % GROUP)[:, None] * SIZE + element
+    head = kv_head * GROUP + query % GROUP
+    column = head[:, None] * SIZE + element
     inside = (token < count)[:, None] & (element < SIZE)
     queries = tl.load(q + row * q_stride + column, inside, 0.0)
 
     keys = pages + kv_head * (BLOCK * SIZE)
     context = (keys, keys + to_values, table)
-    diagonal = (history + tile * ROWS // GROUP + 1) // KEYS * KEYS
+    if slopes is not None:
+        slopes = load_slopes(slopes, head, token < count)
+    asking = (queries, history + token, scale)
+    first_end = history + tile * ROWS // GROUP + 1
     end = history + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
-    state = empty_softmax(ROWS, WIDTH)
-    state = fold_keys(
-        state, queries, scale, context, 0, diagonal, None, KV_HEADS, BLOCK, SIZE, KEYS
-    )
-    # Masks take registers, and the diagonal is short, so its tiles are half as long.
+    # Masks take registers, and masked stretches are short, so their tiles are half as long.
     FEWER: tl.constexpr = max(KEYS // 2, 16)
+    state = empty_softmax(ROWS, WIDTH)
+    common = 0
+    if WINDOW:
+        oldest = tl.maximum(first_end - WINDOW, 0)
+        common = oldest + (tl.maximum(end - WINDOW, 0) - oldest + FEWER - 1) // FEWER * FEWER
+        edge = (oldest, tl.minimum(common, end))
+        state = fold_keys(
+            state, asking, slopes, context, edge, KV_HEADS, BLOCK, SIZE, FEWER, True, WINDOW
+        )
+    diagonal = common + tl.maximum(first_end - common, 0) // KEYS * KEYS
+    state = fold_keys(
+        state, asking, slopes, context, (common, diagonal), KV_HEADS, BLOCK, SIZE, KEYS, False
+    )
     weighted, _, mass = fold_keys(
-        state, queries, scale, context, diagonal, end, history + token, KV_HEADS, BLOCK, SIZE, FEWER
+        state, asking, slopes, context, (diagonal, end), KV_HEADS, BLOCK, SIZE, FEWER, True
     )
     tl.store(out + row * (KV_HEADS * GROUP * SIZE) + column, weighted / mass[:, None], inside)

@@ -1,23 +1,31 @@
-"""Rotary position embedding, fused with the write of K and V to their pages."""
+"""Head norms and rotary position embedding, fused with the write of K and V to their pages."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvmesh.kernels.ops import Batch
+from kvmesh.kernels.ops import Batch, Norm
 
 
-def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -> Tensor:
+def rotate_and_store(
+    qkv: Tensor,
+    angles: Tensor | None,
+    pages: Tensor,
+    batch: Batch,
+    head_norms: tuple[Norm, Norm] | None,
+) -> Tensor:
     _, _, kv_heads, block_size, size = pages.shape
     rows, all_heads = qkv.shape[0], qkv.shape[1] // size
     heads = all_heads - 2 * kv_heads
     q = qkv.new_empty(rows, heads * size)
-    pairs = triton.next_power_of_2(size // 2)
-    tile = min(max(1024 // pairs, 1), triton.next_power_of_2(all_heads))
+    half = 0 if angles is None else angles.shape[1] // 2
+    tile = min(max(2048 // triton.next_power_of_2(size), 1), triton.next_power_of_2(all_heads))
     _rotate_and_store[rows, triton.cdiv(all_heads, tile)](
         qkv,
         qkv.stride(0),
         angles,
+        *([norm.weight for norm in head_norms] if head_norms else [None, None]),
+        float(head_norms[0].eps) if head_norms else 0.0,
         batch.positions,
         batch.slots,
         q,
@@ -27,10 +35,36 @@ def rotate_and_store(qkv: Tensor, angles: Tensor, pages: Tensor, batch: Batch) -
         KV_HEADS=kv_heads,
         BLOCK=block_size,
         SIZE=size,
+        HALF=half,
         TILE=tile,
-        PAIRS=pairs,
+        PAIRS=triton.next_power_of_2(max(half, 1)),
+        REST=triton.next_power_of_2(max(size - 2 * half, 1)),
     )
     return q
+
+
+@triton.jit
+def _read(source: tl.tuple, element: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Some elements of a tile's heads, in float32, or zeros where they are not `wanted`."""
+    heads, exists = source
+    return tl.load(heads + element, exists & wanted, 0.0).to(tl.float32)
+
+
+@triton.jit
+def _normed(values: tl.tensor, norms: tl.tuple, element: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Scale those elements by their head's norm and its kind's gains. V heads stay as they are."""
+    scale, q_gains, k_gains, is_query, is_value = norms
+    gains = tl.where(
+        is_query, tl.load(q_gains + element, wanted, 0.0), tl.load(k_gains + element, wanted, 0.0)
+    )
+    return tl.where(is_value, values, values * scale * gains.to(tl.float32))
+
+
+@triton.jit
+def _write(values: tl.tensor, targets: tl.tuple, element: tl.tensor, wanted: tl.tensor) -> None:
+    in_q, is_query, in_pages, is_cached = targets
+    tl.store(in_q + element, values, is_query & wanted)
+    tl.store(in_pages + element, values, is_cached & wanted)
 
 
 @triton.jit
@@ -38,6 +72,9 @@ def _rotate_and_store(
     qkv: tl.tensor,
     stride: tl.tensor,
     angles: tl.tensor,
+    q_gains: tl.tensor,
+    k_gains: tl.tensor,
+    eps: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
     q: tl.tensor,
@@ -47,38 +84,48 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     BLOCK: tl.constexpr,
     SIZE: tl.constexpr,
+    HALF: tl.constexpr,
     TILE: tl.constexpr,
     PAIRS: tl.constexpr,
+    REST: tl.constexpr,
 ) -> None:
     """Send qkv [rows, HEADS + 2 * KV_HEADS, SIZE] to q [rows, HEADS, SIZE] and to the pages.
 
-    Pages are [K or V, blocks, KV_HEADS, BLOCK, SIZE]. A program takes TILE heads of one row,
-    whatever their kind, as two [TILE, PAIRS] halves, so that one thread holds both of a pair.
+    Pages are [K or V, blocks, KV_HEADS, BLOCK, SIZE], `angles` [positions, 2, HALF] or None, and
+    the gains [SIZE] or None. A program takes TILE whole heads of one row, whatever their kind, in
+    three parts: two [TILE, PAIRS] halves that turn, so that one thread holds both of a pair, and
+    the [TILE, REST] that does not. A part with no elements compiles to nothing. `qkv` is only read.
     """
-    HALF: tl.constexpr = SIZE // 2
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
-    pair = tl.arange(0, PAIRS)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (pair < HALF)
+    exists = head < HEADS + 2 * KV_HEADS
     is_query = head < HEADS
     is_value = head >= HEADS + KV_HEADS
+    pair = tl.arange(0, PAIRS)[None, :]
+    other = 2 * HALF + tl.arange(0, REST)[None, :]
+    is_pair, is_other = pair < HALF, other < SIZE
 
-    source = qkv + row * stride + head * SIZE + pair
-    low = tl.load(source, inside, 0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, 0.0).to(tl.float32)
+    source = (qkv + row * stride + head * SIZE, exists)
+    low = _read(source, pair, is_pair)
+    high = _read(source, HALF + pair, is_pair)
+    rest = _read(source, other, is_other)
     slot = tl.load(slots + row)
-    angle = angles + tl.load(positions + row).to(tl.int64) * SIZE + pair
-    cos = tl.load(angle, pair < HALF, 0.0)
-    sin = tl.load(angle + HALF, pair < HALF, 0.0)
-    new_low = tl.where(is_value, low, low * cos - high * sin)
-    new_high = tl.where(is_value, high, high * cos + low * sin)
-
-    target = q + (row * HEADS + head) * SIZE + pair
-    tl.store(target, new_low, inside & is_query)
-    tl.store(target + HALF, new_high, inside & is_query)
+    if q_gains is not None:
+        squares = tl.sum(low * low + high * high, 1) + tl.sum(rest * rest, 1)
+        norms = (tl.rsqrt(squares / SIZE + eps)[:, None], q_gains, k_gains, is_query, is_value)
+        low = _normed(low, norms, pair, is_pair)
+        high = _normed(high, norms, HALF + pair, is_pair)
+        rest = _normed(rest, norms, other, is_other)
 
     side = is_value.to(tl.int32)
     page = (slot // BLOCK).to(tl.int64) * KV_HEADS + head - HEADS - side * KV_HEADS
-    target = pages + side * to_values + (page * BLOCK + slot % BLOCK) * SIZE + pair
-    tl.store(target, new_low, inside & ~is_query)
-    tl.store(target + HALF, new_high, inside & ~is_query)
+    in_pages = pages + side * to_values + (page * BLOCK + slot % BLOCK) * SIZE
+    targets = (q + (row * HEADS + head) * SIZE, is_query, in_pages, exists & ~is_query)
+    if angles is not None:
+        angle = angles + tl.load(positions + row).to(tl.int64) * (2 * HALF) + pair
+        cos = tl.load(angle, is_pair, 0.0)
+        sin = tl.load(angle + HALF, is_pair, 0.0)
+        _write(tl.where(is_value, low, low * cos - high * sin), targets, pair, is_pair)
+        _write(tl.where(is_value, high, high * cos + low * sin), targets, HALF + pair, is_pair)
+    if 2 * HALF < SIZE:
+        _write(rest, targets, other, is_other)

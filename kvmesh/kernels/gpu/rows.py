@@ -1,13 +1,14 @@
-"""Kernels that treat each row alone: row look-up, RMS norm and the gated activation.
+"""Kernels that treat each row alone: row look-up and activations.
 
-Memory bounds them all, so each reads and writes an element once, 16 bytes to a thread. Rows are on
+Memory bounds both, so each reads and writes an element once, 16 bytes to a thread. Rows are on
 the grid's first axis, the only one that may pass 65,535.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from kvmesh.shapes import Activation
 
 _TILE = 2048
 
@@ -45,76 +46,47 @@ def _look_up(
     tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
 
 
-def norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    out = x.new_empty(rows, width)
-    # Not in place: threads that hold copies of one element would race, and it saves no traffic.
-    total = x if residual is None else torch.empty_like(out)
-    tile = triton.next_power_of_2(width)
-    _norm[(rows,)](
-        x,
-        x.stride(0),
-        residual,
-        0 if residual is None else residual.stride(0),
-        weight,
-        float(eps),
-        out,
-        total,
-        WIDTH=width,
-        TILE=tile,
-        num_warps=min(max(tile // 512, 1), 16),
-    )
-    return out, total
-
-
-@triton.jit
-def _norm(
-    x: tl.tensor,
-    x_stride: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    weight: tl.tensor,
-    eps: tl.tensor,
-    out: tl.tensor,
-    total: tl.tensor,
-    WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """total = x + residual and out = rms_norm(total) * weight, all [rows, WIDTH].
-
-    A program keeps one whole row in registers. The sum is rounded before it is normed, so that the
-    norm sees what the next layer's residual holds.
-    """
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.arange(0, TILE)
-    inside = columns < WIDTH
-    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
-    gains = tl.load(weight + columns, inside, 0.0).to(tl.float32)
-    if residual is not None:
-        values += tl.load(residual + row * residual_stride + columns, inside, 0.0).to(tl.float32)
-        rounded = values.to(total.dtype.element_ty)
-        tl.store(total + row * WIDTH + columns, rounded, inside)
-        values = rounded.to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + row * WIDTH + columns, values * scale * gains, inside)
-
-
-def gate(x: Tensor) -> Tensor:
-    rows, width = x.shape[0], x.shape[1] // 2
+def activate(x: Tensor, kind: Activation, gated: bool) -> Tensor:
+    rows, width = x.shape[0], x.shape[1] // (2 if gated else 1)
     out = x.new_empty(rows, width)
     tile = min(_TILE, triton.next_power_of_2(width))
-    _gate[rows, triton.cdiv(width, tile)](x, x.stride(0), out, WIDTH=width, TILE=tile)
+    _activate[rows, triton.cdiv(width, tile)](
+        x, x.stride(0), out, KIND=kind, GATED=gated, WIDTH=width, TILE=tile
+    )
     return out
 
 
 @triton.jit
-def _gate(
-    x: tl.tensor, stride: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+def activation(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """An `Activation` of float32 values."""
+    if KIND == "silu":
+        y = x / (1 + tl.exp(-x))
+    elif KIND == "gelu":
+        y = 0.5 * x * (1 + tl.erf(x * 0.5**0.5))
+    elif KIND == "gelu_tanh":
+        # (1 + tanh(u)) / 2 is the sigmoid of 2u. The constant is 2 * sqrt(2 / pi).
+        y = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    else:
+        tl.static_assert(KIND == "relu")
+        y = tl.where(x < 0, 0.0, x)  # a maximum would hide NaN
+    return y
+
+
+@triton.jit
+def _activate(
+    x: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    KIND: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
-    """out = silu(x[:, :WIDTH]) * x[:, WIDTH:]. A program makes TILE columns of one row."""
+    """out = f(x[:, :WIDTH]), times x[:, WIDTH:] if GATED. A program makes TILE columns of a row."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
-    gates = tl.load(x + row * stride + columns, inside, 0.0).to(tl.float32)
-    ups = tl.load(x + row * stride + WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gates / (1 + tl.exp(-gates)) * ups, inside)
+    values = activation(tl.load(x + row * stride + columns, inside, 0.0).to(tl.float32), KIND)
+    if GATED:
+        values *= tl.load(x + row * stride + WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values, inside)

@@ -1,0 +1,189 @@
+"""The experts' MLPs: two matmuls grouped by expert, and the weighted sum of each row's results.
+
+Activations stay in the order of their pairs (see `routing.py`), and a tile gathers its rows as it
+loads them. The grid has as many tiles as any routing could need, so one CUDA graph serves all.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.gpu.routing import Routes, route
+from kvmesh.kernels.gpu.rows import activation
+from kvmesh.kernels.ops import Experts
+
+_FEW_ROWS = 16  # the fewest that tensor cores take
+_SUMMED_COLUMNS = 1024
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def tiling(rows_per_expert: float, element_bytes: int, hardware: Hardware) -> Tiling:
+    """One tiling for few rows and one for many, so the smallest and largest steps build both."""
+    if rows_per_expert <= _FEW_ROWS:
+        # Memory bounds this. Narrow tiles spread even one row's experts over every processor.
+        return Tiling(_FEW_ROWS, 32, 256 // element_bytes, 4, 5)
+    if element_bytes == 4:  # no tensor cores, so the operands take registers too
+        return Tiling(64, 64, 16, 4, 3)
+    if hardware.shared_bytes >= 200 * 1024:
+        return Tiling(128, 256, 64, 8, 4)
+    return Tiling(128, 128, 64, 4, 3)  # with 4 warps, the registers hold two programs
+
+
+def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, hardware: Hardware) -> Tensor:
+    rows, width = x.shape
+    routes = route(router_logits, experts.active, experts.renormalise)
+    tiles = tiling(rows * experts.active / len(routes.counts), x.element_size(), hardware)
+    inner = _multiply(x, experts.mlp_in.data, routes, tiles, gated=True)
+    results = _multiply(inner, experts.mlp_out.data, routes, tiles, gated=False)
+    out = x.new_empty(rows, width)
+    tile = min(_SUMMED_COLUMNS, triton.next_power_of_2(width))
+    _sum_pairs[rows, triton.cdiv(width, tile)](
+        results, routes.weights, out, ACTIVE=experts.active, WIDTH=width, TILE=tile
+    )
+    return out
+
+
+def _multiply(x: Tensor, stack: Tensor, routes: Routes, tiles: Tiling, gated: bool) -> Tensor:
+    """A row for each pair. The gated matmul comes first, so its `x` has one for each row."""
+    experts, columns, inputs = stack.shape
+    rows, active = routes.weights.shape
+    pairs = rows * active
+    out = x.new_empty(pairs, columns // 2 if gated else columns)
+    # An expert's first pair opens a tile, and each further tile takes a whole tile of pairs more.
+    used = min(experts, pairs)
+    row_tiles = used + (pairs - used) // tiles.rows
+    _multiply_groups[(row_tiles * triton.cdiv(columns, tiles.columns),)](
+        x,
+        x.stride(0),
+        stack,
+        routes.members,
+        routes.counts,
+        rows,
+        out,
+        GATED=gated,
+        PAIRS_PER_ROW=active if gated else 1,
+        EXPERTS=experts,
+        LANES=triton.next_power_of_2(experts),
+        INPUTS=inputs,
+        OUTPUTS=out.shape[1],
+        ROWS=tiles.rows,
+        COLUMNS=tiles.columns,
+        DEPTH=tiles.depth,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return out
+
+
+@triton.jit
+def _find_expert(
+    counts: tl.tensor,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMN_TILES: tl.constexpr,
+) -> tl.tuple:
+    """The expert that owns this program, or EXPERTS or more, and which of its programs this is."""
+    expert = tl.arange(0, LANES)
+    programs = (tl.load(counts + expert, expert < EXPERTS, 0) + ROWS - 1) // ROWS * COLUMN_TILES
+    earlier = tl.cumsum(programs, 0) <= tl.program_id(0)
+    return tl.sum(earlier.to(tl.int32)), tl.program_id(0) - tl.sum(tl.where(earlier, programs, 0))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply_groups(
+    x: tl.tensor,
+    stride: tl.tensor,
+    stack: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    GATED: tl.constexpr,
+    PAIRS_PER_ROW: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """out [pairs, OUTPUTS] = x[pair // PAIRS_PER_ROW] @ stack[the pair's expert].T.
+
+    `stack` is [EXPERTS, OUTPUTS, INPUTS], or if GATED [EXPERTS, gates or ups, OUTPUTS, INPUTS]. A
+    program takes ROWS of one expert's `members` against COLUMNS of its weight's rows, DEPTH inputs
+    at a time. Neighbouring programs share those weights, so memory is read for them once. Gates and
+    ups alternate in the tile: one product makes both, and one thread holds a gate and its up.
+    """
+    SIDES: tl.constexpr = 2 if GATED else 1
+    MADE: tl.constexpr = COLUMNS // SIDES
+    expert, number = _find_expert(counts, EXPERTS, LANES, ROWS, (OUTPUTS + MADE - 1) // MADE)
+    if expert >= EXPERTS:
+        return
+    count = tl.load(counts + expert)
+    row_tiles = (count + ROWS - 1) // ROWS
+    member = number % row_tiles * ROWS + tl.arange(0, ROWS)
+    first_output = number // row_tiles * MADE
+    pair = tl.load(members + expert.to(tl.int64) * rows + member, member < count, 0)
+    is_member = (member < count)[:, None]
+
+    column = tl.arange(0, COLUMNS)
+    # Columns past the last repeat it and are not stored, which spares the loop a mask.
+    output = tl.minimum(first_output + column // SIDES, OUTPUTS - 1)
+    weight_row = (expert.to(tl.int64) * SIDES + column % SIDES) * OUTPUTS + output
+    step = tl.arange(0, DEPTH)
+    inputs = x + (pair // PAIRS_PER_ROW).to(tl.int64)[:, None] * stride + step[None, :]
+    weights = stack + weight_row[None, :] * INPUTS + step[:, None]
+    sums = tl.full([ROWS, COLUMNS], 0, tl.float32)
+    for first in range(0, INPUTS, DEPTH):
+        if INPUTS % DEPTH == 0:
+            input_tile = tl.load(inputs + first, is_member, 0.0)
+            weight_tile = tl.load(weights + first)
+        else:
+            inside = first + step < INPUTS
+            input_tile = tl.load(inputs + first, is_member & inside[None, :], 0.0)
+            weight_tile = tl.load(weights + first, inside[:, None], 0.0)
+        sums = tl.dot(input_tile, weight_tile, sums, input_precision="ieee")
+
+    if GATED:
+        gates, ups = tl.split(tl.reshape(sums, ROWS, MADE, 2))
+        made = activation(gates, "silu") * ups
+    else:
+        made = sums
+    target = first_output + tl.arange(0, MADE)[None, :]
+    out += pair.to(tl.int64)[:, None] * OUTPUTS + target
+    tl.store(out, made, is_member & (target < OUTPUTS))
+
+
+@triton.jit
+def _sum_pairs(
+    results: tl.tensor,
+    weights: tl.tensor,
+    out: tl.tensor,
+    ACTIVE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """out [rows, WIDTH] = the sum of results [rows, ACTIVE, WIDTH] by weights [rows, ACTIVE].
+
+    A program makes TILE columns of one row, adding its best expert first.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.full([TILE], 0, tl.float32)
+    for rank in tl.static_range(ACTIVE):
+        pair = row * ACTIVE + rank
+        result = tl.load(results + pair * WIDTH + columns, columns < WIDTH, 0.0)
+        total += tl.load(weights + pair) * result.to(tl.float32)
+    tl.store(out + row * WIDTH + columns, total, columns < WIDTH)

@@ -1,0 +1,114 @@
+"""Which experts each row goes to, and which rows each expert gets, without leaving the device.
+
+A row's choice of one expert is a pair, numbered row * active + the choice's rank. Every shape here
+follows from the number of rows, and nothing is atomic, so the result never varies.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_ROWS = tl.constexpr(4)
+_PAIRS_AT_ONCE = tl.constexpr(2048)
+
+
+class Routes(NamedTuple):
+    weights: Tensor  # float32 [rows, active]
+    members: Tensor  # [experts, rows]: each expert's pairs in order, then unwritten room
+    counts: Tensor  # [experts]
+
+
+def route(logits: Tensor, active: int, renormalise: bool) -> Routes:
+    rows, experts = logits.shape
+    chosen = logits.new_empty(rows, active, dtype=torch.int32)
+    routes = Routes(
+        logits.new_empty(rows, active, dtype=torch.float32),
+        chosen.new_empty(experts, rows),
+        chosen.new_empty(experts),
+    )
+    _choose_experts[(triton.cdiv(rows, _ROWS.value),)](
+        logits,
+        logits.stride(0),
+        rows,
+        chosen,
+        routes.weights,
+        RENORMALISE=renormalise,
+        EXPERTS=experts,
+        ACTIVE=active,
+        LANES=triton.next_power_of_2(experts),
+        PLACES=triton.next_power_of_2(active),
+    )
+    _list_members[(experts,)](
+        chosen, rows, routes.members, routes.counts, ACTIVE=active, num_warps=8
+    )
+    return routes
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _choose_experts(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    RENORMALISE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    LANES: tl.constexpr,
+    PLACES: tl.constexpr,
+) -> None:
+    """chosen and weights [rows, ACTIVE] = the top of logits [rows, EXPERTS], and their softmax.
+
+    A program takes a few rows and strikes out their best expert ACTIVE times. A row's experts are
+    distinct and in range whatever its logits: NaN ranks as -inf, and shows in the weights.
+    """
+    row = tl.program_id(0).to(tl.int64) * _ROWS + tl.arange(0, _ROWS)[:, None]
+    expert = tl.arange(0, LANES)[None, :]
+    values = tl.load(logits + row * stride + expert, (row < rows) & (expert < EXPERTS), 0.0)
+    values = tl.where(expert < EXPERTS, values.to(tl.float32), float("-inf"))
+    left = tl.where(values == values, values, float("-inf"))
+    top = tl.max(left, 1, keep_dims=True)
+    mass = tl.sum(tl.exp(values - top), 1, keep_dims=True)
+
+    place = tl.arange(0, PLACES)[None, :]
+    free = tl.broadcast_to(expert, _ROWS, LANES)  # an expert's number, or LANES once it is taken
+    winners = tl.full([_ROWS, PLACES], 0, tl.int32)
+    scores = tl.full([_ROWS, PLACES], float("-inf"), tl.float32)
+    for rank in tl.static_range(ACTIVE):
+        best = tl.max(left, 1, keep_dims=True)
+        winner = tl.min(tl.where(left == best, free, LANES), 1, keep_dims=True)
+        winners = tl.where(place == rank, winner, winners)
+        scores = tl.where(place == rank, best, scores)
+        left = tl.where(expert == winner, float("-inf"), left)
+        free = tl.where(expert == winner, LANES, free)
+
+    shares = tl.exp(scores - top) / mass
+    if RENORMALISE:
+        shares /= tl.sum(shares, 1, keep_dims=True)
+    inside = (row < rows) & (place < ACTIVE)
+    tl.store(chosen + row * ACTIVE + place, winners, inside)
+    tl.store(weights + row * ACTIVE + place, shares, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _list_members(
+    chosen: tl.tensor, rows: tl.tensor, members: tl.tensor, counts: tl.tensor, ACTIVE: tl.constexpr
+) -> None:
+    """members [experts, rows] and counts [experts] = the pairs of chosen [rows, ACTIVE], by expert.
+
+    A program scans all the pairs for one expert, and packs those it finds by a running sum. No row
+    names an expert twice, so `rows` places are enough, and no program waits for another's count.
+    """
+    expert = tl.program_id(0)
+    members += expert.to(tl.int64) * rows
+    count = tl.full([], 0, tl.int32)
+    for first in range(0, rows * ACTIVE, _PAIRS_AT_ONCE):
+        pair = first + tl.arange(0, _PAIRS_AT_ONCE)
+        is_member = tl.load(chosen + pair, pair < rows * ACTIVE, -1) == expert
+        found = is_member.to(tl.int32)
+        tl.store(members + count + tl.cumsum(found, 0) - 1, pair, is_member)
+        count += tl.sum(found)
+    tl.store(counts + expert, count)

@@ -1,13 +1,16 @@
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
+# Not a switch: leaving it out must differ from saying no.
+YesOrNo = Literal["yes", "no"] | None
+_MEANING = {"yes": True, "no": False, None: None}
 
-def _setting(text: str, *names: str, **options: Any) -> Any:
-    panel = "Settings, where the checkpoint's args do not have them"
-    return typer.Option(*names, help=text, rich_help_panel=panel, **options)
+
+def _setting(text: str, **options: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Settings that the checkpoint lacks", **options)
 
 
 def convert(
@@ -34,7 +37,7 @@ def convert(
     ] = None,
     norm_epsilon: Annotated[float | None, _setting("megatron-core's default is 1e-5.")] = None,
     zero_centered_gamma: Annotated[
-        bool | None, _setting("Whether norms scale by 1 + weight. megatron-core's default is no.")
+        YesOrNo, _setting("Whether norms scale by 1 + weight. megatron-core's default is no.")
     ] = None,
     vocab_size: Annotated[int | None, _setting("The vocabulary, without its padding.")] = None,
     max_position_embeddings: Annotated[
@@ -45,7 +48,7 @@ def convert(
         float | None, _setting("The fraction of a head that turns. megatron-core's default is 1.")
     ] = None,
     rotary_interleaved: Annotated[
-        bool | None, _setting("Whether neighbours pair up. megatron-core's default is no.")
+        YesOrNo, _setting("Whether rope pairs up neighbours. megatron-core's default is no.")
     ] = None,
     eos_token_id: Annotated[
         int | None, _setting("The token that ends an answer, if not the tokenizer's.")
@@ -60,12 +63,12 @@ def convert(
         kv_channels=kv_channels,
         activation=activation,
         norm_epsilon=norm_epsilon,
-        zero_centered_gamma=zero_centered_gamma,
+        zero_centered_gamma=_MEANING[zero_centered_gamma],
         vocab_size=vocab_size,
         max_position_embeddings=max_position_embeddings,
         rotary_base=rotary_base,
         rotary_percent=rotary_percent,
-        rotary_interleaved=rotary_interleaved,
+        rotary_interleaved=_MEANING[rotary_interleaved],
         eos_token_id=eos_token_id,
     )
     config = convert_checkpoint(source.expanduser(), output.expanduser(), flags, tokenizer)

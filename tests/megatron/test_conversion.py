@@ -1,3 +1,4 @@
+import argparse
 import errno
 import io
 import json
@@ -13,7 +14,7 @@ from kvmesh.errors import Failure, StartupError
 from kvmesh.models.megatron.arguments import Told
 from kvmesh.models.megatron.conversion import convert_checkpoint
 from tests.megatron.cases import SMALL
-from tests.megatron.sketches import Calls, save, small_state
+from tests.megatron.sketches import Calls, leave_mark, save, small_state
 from tests.support import tiny
 from tests.support.processes import run_kvmesh
 
@@ -182,6 +183,14 @@ def test_objects_beside_the_weights_are_passed_over_and_never_called(source, out
     assert mark.exists()
 
 
+def test_what_another_library_lets_torch_load_changes_nothing(source, out, tmp_path):
+    save(source, note=Calls(tmp_path / "called"))
+    with torch.serialization.safe_globals([argparse.Namespace, leave_mark]):
+        convert_checkpoint(source, out, NO_FLAGS)
+        assert leave_mark in torch.serialization.get_safe_globals()
+    assert not (tmp_path / "called").exists()
+
+
 def test_a_file_cut_short_is_named(source, out):
     path = save(source) / "mp_rank_00/model_optim_rng.pt"
     path.write_bytes(path.read_bytes()[:-100])
@@ -215,8 +224,8 @@ def test_the_command_asks_in_one_line_and_takes_every_flag(source, out):
     assert (asked.returncode, asked.stderr.count("\n")) == (1, 1)
     assert "--num-attention-heads" in asked.stderr
     flags = """--num-attention-heads 2 --kv-channels 6 --activation relu --norm-epsilon 1e-6
-        --no-zero-centered-gamma --vocab-size 99 --max-position-embeddings 32 --rotary-base 500
-        --rotary-percent 0.7 --rotary-interleaved --eos-token-id 0"""
+        --zero-centered-gamma no --vocab-size 99 --max-position-embeddings 32 --rotary-base 500
+        --rotary-percent 0.7 --rotary-interleaved yes --eos-token-id 0"""
     assert run_kvmesh("convert", source, out, *flags.split()).returncode == 0
     assert json.loads((out / "config.json").read_text()) == {
         "model_type": "megatron_gpt",

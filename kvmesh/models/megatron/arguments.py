@@ -120,7 +120,7 @@ def _fault(name: str, value: Any) -> str | None:
     if name == "activation":
         return None if value in ACTIVATIONS else f"one of {', '.join(ACTIVATIONS)}"
     if name in ("zero_centered_gamma", "rotary_interleaved"):
-        return None if value in (True, False) else "no value"
+        return None if value in (True, False) else "yes or no"
     if name == "rotary_percent":
         return None if number and 0 < value <= 1 else "a fraction above 0 and at most 1"
     if name in ("norm_epsilon", "rotary_base"):

@@ -130,8 +130,8 @@ def _require(told: Told, rope: bool, has_args: bool) -> dict[str, Any]:
         names += ["max_position_embeddings", "rotary_base", "rotary_percent", "rotary_interleaved"]
     known = {name: getattr(told, name) for name in [*names, "vocab_size"]}
     spelled = {
-        "zero_centered_gamma": "--[no-]zero-centered-gamma",
-        "rotary_interleaved": "--[no-]rotary-interleaved",
+        "zero_centered_gamma": "--zero-centered-gamma yes|no",
+        "rotary_interleaved": "--rotary-interleaved yes|no",
         "vocab_size": "--vocab-size (or --tokenizer)",
     }
     if missing := [spelled.get(name, flag(name)) for name in known if known[name] is None]:

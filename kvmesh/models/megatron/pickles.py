@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
+from torch import serialization
 
 from kvmesh.errors import StartupError, first_line
 
@@ -52,10 +52,10 @@ def reading(path: Path) -> Iterator[None]:
 
 def load_torch_file(path: Path) -> dict[str, Any]:
     """What `torch.save` wrote. Its tensors are mapped, and so are not read until they are used."""
-    with reading(path):
-        names = get_unsafe_globals_in_checkpoint(path)
-        with safe_globals([(_stand_in(name), name) for name in names]):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    with reading(path), _own_allow_list():
+        names = serialization.get_unsafe_globals_in_checkpoint(path)
+        serialization.add_safe_globals([(_stand_in(name), name) for name in names])
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if not isinstance(content, dict):
             raise TypeError("it holds no dictionary")
         return content
@@ -64,6 +64,18 @@ def load_torch_file(path: Path) -> dict[str, Any]:
 def load_pickle(path: Path) -> Any:
     with reading(path):
         return _Unpickler(io.BytesIO(path.read_bytes())).load()
+
+
+@contextmanager
+def _own_allow_list() -> Iterator[None]:
+    """torch has one list for the process, and importing megatron-core adds real classes to it."""
+    others = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        yield
+    finally:
+        serialization.clear_safe_globals()
+        serialization.add_safe_globals(others)
 
 
 def _stand_in(name: str) -> Any:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import torch.nn.functional as F
+
 from tests.support import tiny
 
 # torch_dist, and a file for each rank with the local or Transformer Engine's names.
@@ -73,6 +75,8 @@ class Case:
     args: dict
     layouts: list  # of (TP, PP, virtual stages)
     metadata: dict = field(default_factory=dict)  # chooses among torch_dist's layouts
+    config: dict = field(default_factory=dict)  # what the args have no words for
+    flags: dict = field(default_factory=dict)  # and so the converter is told
 
     @property
     def prompts(self):
@@ -90,5 +94,13 @@ CASES = {
         Case("llama", LLAMA_LIKE, [(1, 1, 1), (2, 2, 1), (2, 2, 2)]),
         Case("nemotron", NEMOTRON_LIKE, [(1, 1, 1), (2, 2, 1)]),
         Case("glm", GLM_LIKE, [(1, 1, 1), (2, 1, 1)], {"singleton_local_shards": True}),
+        Case("relu", SMALL, [(1, 1, 1)], {}, {"activation_func": F.relu}, {"activation": "relu"}),
+        Case(
+            "geglu",
+            LLAMA_LIKE | {"num_layers": 3, "swiglu": False},
+            [(1, 1, 1), (1, 2, 1)],
+            config={"gated_linear_unit": True},
+            flags={"activation": "gelu"},
+        ),
     ]
 }

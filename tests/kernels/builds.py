@@ -2,7 +2,8 @@
 
     python -m tests.kernels.builds sm_90 llama-3.1-8b bfloat16
 
-prints a line of JSON for each. TRITON_INTERPRET must not be set.
+prints a line of JSON for each. Commas separate several models, and further arguments name the only
+kernels to build. TRITON_INTERPRET must not be set.
 """
 
 import json
@@ -15,12 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kvmesh.kernels.gpu import GpuOps
 from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.ops import Attention, Batch, Experts, Matrix, Norm, ResidualForm
+from kvmesh.shapes import Activation
 from tests.kernels.inputs import ints, paged, sampling
 from tests.kernels.launches import Launch, recorded_launches
 
@@ -32,12 +36,29 @@ class Model(NamedTuple):
     kv_heads: int
     size: int
     vocabulary: int
+    turned: float = 1  # the share of a head that rotary turns
+    head_norms: bool = False
+    window: int = 0
+    alibi: bool = False
+    experts: tuple[int, int] | None = None  # how many, and how many are active
+    activation: Activation = "silu"
+    form: ResidualForm | None = None  # with one: LayerNorm, biases and an MLP with no gate
 
 
 MODELS = {
     "llama-3.1-8b": Model(4096, 14336, 32, 8, 128, 128_256),
     "smollm2-135m": Model(576, 1536, 9, 3, 64, 49_152),
     "wide-heads": Model(3584, 14336, 16, 8, 256, 256_000),
+    "mixtral-8x7b": Model(4096, 14336, 32, 8, 128, 32_000, experts=(8, 2)),
+    "qwen3-30b-a3b": Model(2048, 768, 32, 4, 128, 151_936, head_norms=True, experts=(128, 8)),
+    "mistral-7b": Model(4096, 14336, 32, 8, 128, 32_000, window=4096),
+    "bloom-7b": Model(
+        4096, 16384, 32, 32, 128, 250_880, 0, alibi=True, activation="gelu_tanh", form="sequential"
+    ),
+    "pythia-6.9b": Model(
+        4096, 16384, 32, 32, 128, 50_432, 0.25, activation="gelu", form="parallel"
+    ),
+    "opt-350m": Model(1024, 4096, 16, 16, 64, 50_272, 0, activation="relu", form="post_norm"),
 }
 # An A100, an L40S and an H100.
 HARDWARE = {
@@ -47,25 +68,48 @@ HARDWARE = {
 }
 
 
+def matrix(ops: GpuOps, *shape: int) -> Matrix:
+    return ops.blank_matrix(shape, ops.dtype)
+
+
+def attention_half(ops: GpuOps, model: Model, x: Tensor, pages: Tensor, batch: Batch) -> None:
+    turned = int(model.size * model.turned)
+    angles = ops.empty(8192, turned).float() if turned else None
+    norms = (Norm(ops.empty(model.size), 1e-6),) * 2 if model.head_norms else None
+    slopes = ops.empty(model.heads).float() if model.alibi else None
+    qkv = ops.linear(x, matrix(ops, (model.heads + 2 * model.kv_heads) * model.size, model.hidden))
+    q = ops.rotate_and_store(qkv, angles, pages, batch, norms)
+    ops.attend(q, pages, batch, Attention(0.1, model.window, slopes))
+
+
+def mlp_half(ops: GpuOps, model: Model, x: Tensor, norm: Norm) -> None:
+    ops.norm(x, x, norm, norm.bias)
+    if model.experts:
+        count, active = model.experts
+        mlp_in = matrix(ops, count, 2 * model.inner, model.hidden)
+        mlp_out = matrix(ops, count, model.hidden, model.inner)
+        ops.mix_experts(x, ops.empty(len(x), count), Experts(mlp_in, mlp_out, active, True))
+    elif model.form:
+        ops.activate(ops.empty(len(x), model.inner), model.activation, gated=False)
+        attention = None if model.form == "post_norm" else x
+        ops.add_residual(model.form, x, x, attention, (norm.bias, norm.bias), 2)
+    else:
+        ops.activate(ops.empty(len(x), 2 * model.inner), model.activation, gated=True)
+
+
 def launches_of_a_step(
-    ops: GpuOps, model: Model, decodes: int = 3, chunks: tuple[int, ...] = (40, 7)
+    ops: GpuOps, model: Model, decodes: int = 3, chunks: tuple[int, ...] = (400, 7)
 ) -> list[Launch]:
-    """Call every op on the meta device. Indices are on the CPU, where they have an alignment."""
+    """Call a model's ops on the meta device. Indices are on the CPU, to have an alignment."""
     batch = paged([20] * decodes, [(5, rows) for rows in chunks], 16).batch
     sequences = len(batch.lengths)
-
-    def matrix(rows: int, columns: int) -> Any:
-        return ops.matrix(ops.empty(rows, columns))
-
-    table, gains = matrix(model.vocabulary, model.hidden), ops.empty(model.hidden)
+    table, gains = matrix(ops, model.vocabulary, model.hidden), ops.empty(model.hidden)
+    norm = Norm(gains, 1e-5, gains, centred=True) if model.form else Norm(gains, 1e-5)
     cache = ops.cache(32, 20_000, model.kv_heads, 16, model.size)
-    angles = ops.empty(8192, model.size).float()
     with recorded_launches() as launches:
-        x, residual = ops.norm(ops.embed(table, batch.tokens, 0), None, gains, 1e-5)
-        qkv = ops.linear(x, matrix((model.heads + 2 * model.kv_heads) * model.size, model.hidden))
-        ops.attend(ops.rotate_and_store(qkv, angles, cache[1], batch), cache[1], batch, 0.1)
-        x, residual = ops.norm(x, residual, gains, 1e-5)
-        ops.gate(ops.linear(x, matrix(2 * model.inner, model.hidden)))
+        x, _ = ops.norm(ops.embed(table, batch.tokens, 0), None, norm)
+        attention_half(ops, model, x, cache[1], batch)
+        mlp_half(ops, model, x, norm)
         logits = ops.linear(ops.take(x, batch.starts[:-1]), table)
         ops.sample(logits, sampling([{}] * sequences))
         part = cache[sequences % 2 : 2, :, :, sequences % model.kv_heads :]
@@ -74,6 +118,11 @@ def launches_of_a_step(
         ops.gather(part, slots, packed)
         ops.scatter(part, slots, packed)
     return launches
+
+
+def launches_of_a_warm_up(ops: GpuOps, model: Model) -> list[Launch]:
+    """The largest step and the smallest."""
+    return launches_of_a_step(ops, model) + launches_of_a_step(ops, model, 1, ())
 
 
 class Variant(NamedTuple):
@@ -124,10 +173,10 @@ def report(compiled: Any) -> dict[str, Any]:
     }
 
 
-def main(architecture: str, model: str, dtype: str, *only: str) -> None:
+def main(architecture: str, models: str, dtype: str, *only: str) -> None:
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     ops = GpuOps(torch.device("meta"), getattr(torch, dtype), HARDWARE[architecture])
-    launches = launches_of_a_step(ops, MODELS[model])
+    launches = [x for name in models.split(",") for x in launches_of_a_warm_up(ops, MODELS[name])]
     variants = [variant(x, target) for x in launches if not only or x.kernel.__name__ in only]
     for _, source, options in {x.key: x for x in variants}.values():
         print(json.dumps(report(triton.compile(source, target, options))), flush=True)

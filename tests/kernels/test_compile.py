@@ -21,10 +21,16 @@ from tests.kernels.builds import HARDWARE
 pytestmark = pytest.mark.slow
 
 ATTENTION = ("_attend_chunks", "_attend_pieces")
-served = pytest.mark.parametrize(
-    ("architecture", "model"),
-    [(a, m) for a in ("sm_80", "sm_90") for m in ("llama-3.1-8b", "smollm2-135m")],
+LLAMAS = "llama-3.1-8b,smollm2-135m"
+# One model for each variant of a kernel. Sampling and the copies have none, so they are left out.
+FAMILIES = "mixtral-8x7b,qwen3-30b-a3b,mistral-7b,bloom-7b,pythia-6.9b,opt-350m"
+VARIED = (
+    *ATTENTION,
+    *("_norm", "_add_residual", "_activate", "_rotate_and_store"),
+    *("_choose_experts", "_list_members", "_multiply_groups", "_sum_pairs"),
 )
+architectures = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+served = pytest.mark.parametrize("models", [LLAMAS, FAMILIES], ids=["llamas", "families"])
 
 
 @functools.cache
@@ -41,42 +47,67 @@ def builds(*arguments: str) -> list[dict]:
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@served
-def test_every_function_in_the_package_is_compiled(architecture, model):
+def served_builds(architecture: str, models: str) -> list[dict]:
+    return builds(architecture, models, "bfloat16", *(VARIED if models == FAMILIES else ()))
+
+
+@architectures
+def test_every_function_in_the_package_is_compiled(architecture):
     functions = {
         name: value.fn
         for module in pkgutil.iter_modules(gpu.__path__, f"{gpu.__name__}.")
         for name, value in vars(importlib.import_module(module.name)).items()
         if isinstance(value, KernelInterface)
     }
-    reached = [build["kernel"] for build in builds(architecture, model, "bfloat16")]
+    reached = [
+        x["kernel"] for models in (LLAMAS, FAMILIES) for x in served_builds(architecture, models)
+    ]
     for name in reached:  # grows, by the device functions that each one calls
         reached += (functions.keys() & functions[name].__code__.co_names) - set(reached)
     assert functions
     assert set(reached) == set(functions)
 
 
+@architectures
 @served
-def test_kernels_fit_in_registers_and_shared_memory(architecture, model):
-    for build in builds(architecture, model, "bfloat16"):
+def test_kernels_fit_in_registers_and_shared_memory(architecture, models):
+    for build in served_builds(architecture, models):
         assert build["spilled_bytes"] == 0, build
         assert build["shared_bytes"] <= HARDWARE[architecture].shared_bytes, build
 
 
+@architectures
 @served
-def test_loads_and_stores_are_vectorised(architecture, model):
-    narrow = {
-        x["kernel"] for x in builds(architecture, model, "bfloat16") if x["lone_16_bit_accesses"]
-    }
-    assert narrow <= {"_choose", "_merge_pieces"}  # these touch one element a thread at most
+def test_loads_and_stores_are_vectorised(architecture, models):
+    narrow = {x["kernel"] for x in served_builds(architecture, models) if x["lone_16_bit_accesses"]}
+    # These touch a few elements a thread at most.
+    assert narrow <= {"_choose", "_choose_experts", "_merge_pieces"}
 
 
-@pytest.mark.parametrize("model", ["llama-3.1-8b", "smollm2-135m"])
-def test_prefill_attention_uses_wgmma_on_hopper(model):
-    (build,) = (x for x in builds("sm_90", model, "bfloat16") if x["kernel"] == "_attend_chunks")
-    assert build["wgmma"]
-    # With some tilings ptxas quietly waits after every instruction, not after each product.
-    assert 0 < build["wgmma_waits"] <= build["wgmma_issued"] // 2
+@served
+def test_prefill_attention_uses_wgmma_on_hopper(models):
+    prefills = [x for x in served_builds("sm_90", models) if x["kernel"] == "_attend_chunks"]
+    assert prefills
+    for build in prefills:
+        # With some tilings ptxas quietly waits after every instruction, not after each product.
+        assert 0 < build["wgmma_waits"] <= build["wgmma_issued"] // 2, build
+
+
+def test_expert_matmuls_on_many_rows_use_wgmma_on_hopper():
+    matmuls = [x for x in served_builds("sm_90", FAMILIES) if x["kernel"] == "_multiply_groups"]
+    large = [x for x in matmuls if x["wgmma"]]
+    assert (len(matmuls), len(large)) == (8, 4)  # two models, two matmuls, few rows and many
+    for build in large:
+        assert 0 < build["wgmma_waits"] <= build["wgmma_issued"] // 2, build
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_expert_matmuls_fit_with_little_memory(dtype):
+    matmuls = builds("sm_89", "qwen3-30b-a3b", dtype, "_multiply_groups")
+    assert len(matmuls) == 4
+    for build in matmuls:
+        assert build["shared_bytes"] <= HARDWARE["sm_89"].shared_bytes, build
+        assert not build["tf32"] and not build["spilled_bytes"], build
 
 
 @pytest.mark.parametrize(

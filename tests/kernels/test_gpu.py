@@ -8,18 +8,19 @@ pytest.importorskip("triton")
 from triton.backends.compiler import GPUTarget
 
 from kvmesh.kernels.check import check_kernels
-from kvmesh.kernels.gpu import GpuOps
+from kvmesh.kernels.gpu import GpuOps, experts
 from kvmesh.kernels.gpu.hardware import Hardware
-from kvmesh.kernels.ops import Attention
+from kvmesh.kernels.gpu.routing import Routes, route
+from kvmesh.kernels.ops import Attention, Experts
 from kvmesh.kernels.reference import ReferenceOps
-from tests.kernels import test_attention, test_sampling
+from tests.kernels import test_attention, test_experts, test_sampling
 from tests.kernels.builds import HARDWARE, MODELS, launches_of_a_step, variant
-from tests.kernels.inputs import activations, moved, paged, placed, sampling
+from tests.kernels.inputs import activations, assert_close, moved, paged, placed, sampling
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-LLAMA = MODELS["llama-3.1-8b"]
+VARIED = ["mixtral-8x7b", "qwen3-30b-a3b", "mistral-7b", "bloom-7b"]
 
 
 def pair(dtype, processors):
@@ -32,20 +33,75 @@ def meta():
     return GpuOps(torch.device("meta"), torch.bfloat16, HARDWARE["sm_90"])
 
 
-def test_one_mixed_step_builds_every_variant_that_any_step_needs(meta):
+@pytest.mark.parametrize(
+    "model", ["llama-3.1-8b", *(pytest.param(name, marks=pytest.mark.slow) for name in VARIED)]
+)
+@pytest.mark.parametrize("most_rows", [48, 4096])
+def test_the_largest_and_smallest_steps_build_all_that_any_step_needs(meta, model, most_rows):
     def variants(decodes, chunks):
-        launches = launches_of_a_step(meta, LLAMA, decodes, chunks)
+        launches = launches_of_a_step(meta, MODELS[model], decodes, chunks)
         return {variant(launch, GPUTarget("cuda", 90, 32)).key for launch in launches}
 
-    warmed = variants(3, (40, 7))
-    for step in [(1, ()), (0, (1,)), (16, ()), (0, (16,) * 16), (300, (4096,)), (1100, ())]:
-        assert variants(*step) <= warmed, step
+    warmed = variants(1, (most_rows - 1,)) | variants(1, ())
+    for step in [(0, (1,)), (16, ()), (3, (33, 7)), (0, (16,) * 16), (300, (3001,)), (1100, ())]:
+        if step[0] + sum(step[1]) <= most_rows:
+            assert variants(*step) <= warmed, step
 
 
-def test_only_the_first_axis_of_a_grid_grows_with_the_batch(meta):
-    launches = launches_of_a_step(meta, LLAMA, decodes=2000, chunks=(70_000,))
+@pytest.mark.parametrize("model", ["llama-3.1-8b", "qwen3-30b-a3b", "bloom-7b"])
+def test_only_the_first_axis_of_a_grid_grows_with_the_batch(meta, model):
+    launches = launches_of_a_step(meta, MODELS[model], decodes=2000, chunks=(70_000,))
     assert max(launch.grid[0] for launch in launches) > 65_535
     assert max(size for launch in launches for size in launch.grid[1:]) <= 64
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [1, 45, 200])
+def test_attention_reads_nothing_before_the_window(window):
+    ops, _ = pair(torch.float16, 2)
+    case = paged([700], [(500, 70)], 1)
+    cache = ops.cache(1, case.blocks, 1, 1, 16).normal_()
+    batch, q = moved(ops, case.batch), placed(ops, activations(ops, 71, 32))
+    expected = ops.attend(q, cache[0], batch, Attention(0.25, window))
+    unseen = torch.cat([batch.tables[: 700 - window], batch.tables[700 : 1201 - window]])
+    cache[:, :, unseen.long()] = torch.nan
+    assert torch.equal(ops.attend(q, cache[0], batch, Attention(0.25, window)), expected)
+
+
+@pytest.mark.slow
+def test_routing_lists_more_pairs_than_are_scanned_at_once():
+    logits = torch.randn(530, 6)
+    routes = route(logits.to(DEVICE), 4, renormalise=False)
+    chosen = logits.topk(4).indices.flatten()
+    for expert, (members, count) in enumerate(zip(routes.members, routes.counts, strict=True)):
+        assert members[:count].tolist() == (chosen == expert).nonzero()[:, 0].tolist()
+
+
+@pytest.mark.slow
+def test_experts_in_hoppers_tiles():
+    if DEVICE.type == "cuda":
+        pytest.skip("a GPU's own tiles are tested with the other back ends")
+    ops, judge = GpuOps(DEVICE, torch.float16, HARDWARE["sm_90"]), pair(torch.float16, 1)[1]
+    assert_close(*test_experts.mixed(ops, judge, torch.randn(200, 3), 2, width=270, inner=130))
+
+
+@pytest.mark.slow
+def test_an_expert_past_two_to_the_31_elements():
+    """One matmul on a given routing, because the interpreter would take long over the rest."""
+    if DEVICE.type == "cuda":
+        pytest.skip("so many experts would make a very large build")
+    ops, _ = pair(torch.float16, 2)
+    count, outputs, inputs = 2**15 + 1, 64, 1024
+    try:
+        stack = ops.empty(count, outputs, inputs)
+    except RuntimeError:
+        pytest.skip("this machine will not reserve 4 GiB")
+    x, last = activations(ops, 1, inputs), stack[-1].normal_(std=0.03).cpu()
+    counts = (torch.arange(count, device=DEVICE) == count - 1).int()
+    routes = Routes(torch.ones(1, 1), torch.zeros_like(counts)[:, None], counts)
+    tiles = experts.tiling(1, 2, ops.hardware)
+    actual = experts._multiply(placed(ops, x), stack, routes, tiles, gated=False)
+    assert_close(actual, (x.float() @ last.float().T).half())
 
 
 @pytest.mark.slow
@@ -77,13 +133,14 @@ def test_sampling_bfloat16_logits():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="CUDA graphs need a GPU")
-def test_a_graph_replays_on_other_contexts_and_sampling_options():
+def test_a_graph_replays_on_other_contexts_routes_and_sampling_options():
     ops = GpuOps(DEVICE, torch.bfloat16)
     short, long = paged([1, 1, 1], [], 16), paged([5000, 2, 700], [], 16)
     pages = ops.cache(1, long.blocks, 2, 16, 128).normal_()[0]
     head = ops.matrix(torch.randn(9000, 1024))
     q = placed(ops, activations(ops, 3, 1024))
     batch, options = moved(ops, long.batch), moved(ops, sampling([{"temperature": 0}] * 3))
+    stacks = [ops.matrix(torch.randn(shape) / 32) for shape in [(8, 256, 1024), (8, 1024, 128)]]
 
     def fill(record, source):
         for name, value in vars(source).items():
@@ -92,7 +149,8 @@ def test_a_graph_replays_on_other_contexts_and_sampling_options():
 
     def step():
         attended = ops.attend(q, pages, batch, Attention(0.1))
-        return attended, *ops.sample(ops.linear(attended, head), options)
+        mixed = ops.mix_experts(attended, attended[:, :8], Experts(*stacks, 2, True))
+        return attended, mixed, *ops.sample(ops.linear(attended, head), options)
 
     fill(batch, short.batch)
     replay = ops.capture(step)

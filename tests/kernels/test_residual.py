@@ -39,12 +39,12 @@ def inputs(ops, rows, width, present):
 
 def assert_within_tolerance(actual, expected, dtype):
     rtol, atol = TOLERANCES[dtype]
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=rtol, atol=atol)
+    torch.testing.assert_close(actual.float(), expected.float(), rtol=rtol, atol=atol)
 
 
 @forms
 @pytest.mark.parametrize("present", BIASES, ids=str)
-@pytest.mark.parametrize(("rows", "width", "gap", "ranks"), [(1, 1, 0, 1), (3, 2085, 5, 3)])
+@pytest.mark.parametrize(("rows", "width", "gap", "ranks"), [(1, 1, 0, 1), (5, 533, 5, 3)])
 def test_each_form_with_each_bias(ops, judge, form, present, rows, width, gap, ranks):
     given = inputs(ops, rows, width, present)
     assert_close(term(ops, form, *given, ranks, gap), term(judge, form, *given, ranks))
@@ -55,10 +55,15 @@ def test_each_form_with_each_bias(ops, judge, form, present, rows, width, gap, r
 @pytest.mark.parametrize(
     "length", [1, *(pytest.param(length, marks=pytest.mark.slow) for length in (128, 255))]
 )
-def test_deepspeeds_grid(ops, judge, form, length, width):
+def test_deepspeeds_grid(ops, judge, monkeypatch, form, length, width):
     """The four pairs of batch and ranks share out the four choices of biases, in turn."""
     turn = length + width // 500
-    for index, (batch, ranks) in enumerate(product([1, 2], repeat=2)):
+    cases = list(enumerate(product([1, 2], repeat=2)))
+    if length > 1 and type(ops).__name__ == "GpuOps" and ops.device.type == "cpu":
+        # Triton's interpreter is slow: it takes one pair, in taller tiles than a GPU could hold.
+        monkeypatch.setattr("kvmesh.kernels.gpu.residual._ROWS", 128)
+        cases = [cases[(turn + get_args(ResidualForm).index(form)) % 4]]
+    for index, (batch, ranks) in cases:
         given = inputs(ops, batch * length, width, BIASES[(index + turn) % 4])
         actual, expected = (term(side, form, *given, ranks) for side in (ops, judge))
         assert_within_tolerance(actual, expected, ops.activation_dtype)

@@ -35,7 +35,8 @@ class SamplingParams:
         }
         for name, (holds, rule) in rules.items():
             if not holds:
-                raise InvalidRequest(f"{name} must be {rule}, not {getattr(self, name)}", name)
+                called = "the number of logprobs" if name == "top_logprobs" else name
+                raise InvalidRequest(f"{called} must be {rule}, not {getattr(self, name)}", name)
 
 
 @dataclass(frozen=True)

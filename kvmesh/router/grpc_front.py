@@ -14,6 +14,7 @@ from kvmesh.text.tokenizer import Messages
 from kvmesh.v1 import admin_pb2
 from kvmesh.v1 import inference_pb2 as pb
 
+_TOKENIZE_LIMIT = 1 << 18  # tokens; counting a prompt that is too long is a fair use
 _FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 Context = grpc.aio.ServicerContext
@@ -47,7 +48,9 @@ class GrpcFront:
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
             ask = Ask(request.prompt if request.HasField("prompt") else None, _messages(request))
-            return pb.TokenizeResponse(token_ids=await asyncio.to_thread(ask.tokenize, self._model))
+            limit = max(_TOKENIZE_LIMIT, self._generator.pools.max_length())
+            ids = await asyncio.to_thread(ask.tokenize, self._model, limit)
+            return pb.TokenizeResponse(token_ids=ids)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context

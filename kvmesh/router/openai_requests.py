@@ -127,6 +127,8 @@ def parse(raw: bytes, kind: type[B]) -> B:
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"the body is not a JSON object in valid Unicode: {error}") from None
     fields = {name: value for name, value in fields.items() if value is not None}
+    if fields.get("tool_choice") == "auto":  # with no tools, that is "none"
+        del fields["tool_choice"]
     for name, neutral in _NEUTRAL.items():
         if fields.pop(name, neutral) != neutral:
             allowed = msgspec.json.encode(neutral).decode()

@@ -35,15 +35,15 @@ class Ask:
     ignore_eos: bool = False
     cache_salt: str = ""
 
-    def tokenize(self, model: TextModel) -> list[int]:
+    def tokenize(self, model: TextModel, limit: int) -> list[int]:
         if sum(given is not None for given in (self.text, self.messages, self.token_ids)) != 1:
             raise InvalidRequest("send exactly one of a prompt, messages and token ids", "prompt")
         if self.token_ids is not None:
             return self.token_ids
         tokenizer = model.needs_tokenizer("text")
         if self.text is not None:
-            return tokenizer.encode(self.text)
-        return tokenizer.encode_chat(_checked(self.messages or []))
+            return tokenizer.encode(self.text, limit=limit)
+        return tokenizer.encode_chat(_checked(self.messages or []), limit)
 
     def accept(self, model: TextModel, max_length: int) -> Accepted:
         """Check everything, so that a bad request never reaches a worker."""
@@ -64,7 +64,7 @@ class Ask:
             stop_token_ids=eos.union(self.stop_token_ids),
             **{"seed": secrets.randbits(63), **given},
         )
-        prompt = self.tokenize(model)
+        prompt = self.tokenize(model, max_length)
         if self.max_tokens is None:
             sampling = replace(sampling, max_tokens=max(1, max_length - len(prompt)))
         request = Request(secrets.token_hex(12), prompt, sampling, self.cache_salt)

@@ -10,6 +10,7 @@ from kvmesh.errors import InvalidRequest, StartupError, first_line
 Messages = list[dict[str, str]]
 
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
+_SLICE = 1 << 15  # characters
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -55,15 +56,22 @@ class Tokenizer:
                 "give it a whole tokenizer.json"
             ) from None
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, limit: int = 2**31) -> list[int]:
+        """Text that is clearly over `limit` tokens is refused: a token takes 300 bytes to make."""
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequest("the prompt has a lone surrogate; send valid Unicode") from None
+        count = 0
+        for start in range(0, len(text), _SLICE) if len(text) > max(limit, _SLICE) else ():
+            count += len(self.encode(text[start : start + _SLICE], False))
+            if count > 1.1 * limit + 100:  # the cuts between slices add a few
+                rule = f"the longest context that is served, {limit} tokens"
+                raise InvalidRequest(f"the prompt exceeds {rule}; shorten it", "prompt")
         # Only the batch form releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, limit: int) -> list[int]:
         if not self.has_chat_template:
             raise InvalidRequest("the model has no chat template; send a prompt", "messages")
         try:
@@ -73,7 +81,7 @@ class Tokenizer:
         except Exception as error:
             cause = first_line(error)
             raise InvalidRequest(f"the chat template refused the messages: {cause}") from None
-        return self.encode(text, add_special_tokens=False)  # the template writes BOS itself
+        return self.encode(text, False, limit)  # the template writes BOS itself
 
     def decode(self, ids: list[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -99,9 +101,9 @@ def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tmp_path):
     model = load(tiny.byte_level_tokenizer(), tmp_path)
     assert (tmp_path / "chat_template.jinja").exists()
     assert "chat_template" not in (tmp_path / "tokenizer_config.json").read_text()
-    ids = Ask(messages=[{"role": "developer", "content": "Hi"}]).tokenize(model)
+    ids = Ask(messages=[{"role": "developer", "content": "Hi"}]).tokenize(model, 100)
     assert model.decode(ids) == "<s>[system] Hi\n[assistant]"
-    assert Ask(text="Hi").tokenize(model).count(1) == 1
+    assert Ask(text="Hi").tokenize(model, 100).count(1) == 1
 
 
 @pytest.mark.parametrize(
@@ -112,7 +114,21 @@ def test_a_chat_that_cannot_be_rendered_is_the_callers_fault(tmp_path, template,
     pretrained = tiny.byte_level_tokenizer()
     pretrained.chat_template = template
     with pytest.raises(InvalidRequest, match=message):
-        Ask(messages=[{"role": "user", "content": "Hi"}]).tokenize(load(pretrained, tmp_path))
+        Ask(messages=[{"role": "user", "content": "Hi"}]).tokenize(load(pretrained, tmp_path), 100)
+
+
+def test_a_huge_prompt_is_refused_without_tokenizing_it_all(byte_level, monkeypatch):
+    _, model = byte_level
+    fitting = "Hello world " * 6000
+    ids = model.tokenizer.encode(fitting)
+    assert model.tokenizer.encode(fitting, limit=len(ids)) == ids
+    backend, seen = model.tokenizer._backend, []
+    spy = lambda texts, **k: seen.extend(texts) or backend.encode_batch_fast(texts, **k)  # noqa: E731
+    monkeypatch.setattr(model.tokenizer, "_backend", SimpleNamespace(encode_batch_fast=spy))
+    for ask in Ask(text="z" * 10**7), Ask(messages=[{"role": "user", "content": "z" * 10**7}]):
+        with pytest.raises(InvalidRequest, match="longest context that is served, 4096"):
+            ask.accept(model, 4096)
+    assert sum(map(len, seen)) < 10**5
 
 
 def test_every_eos_id_of_the_generation_config_counts(tmp_path):

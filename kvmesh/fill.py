@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from kvmesh.shapes import Layout
 
+# Not a failure of the sender: the request was cancelled, or the receiver has counted a fault.
+UNWANTED = "the decode worker no longer wants it"
+
 
 @dataclass(frozen=True)
 class Destination:

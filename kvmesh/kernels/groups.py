@@ -18,8 +18,14 @@ _NCCL_ENVIRONMENT = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100",  # after an error, it sleeps four times this
     "TORCH_NCCL_NONBLOCKING_TIMEOUT": "30",  # seconds that a link's set-up may spin
 }
+
+
+def prepare_nccl() -> None:
+    """Call this before links open: changing the environment races with threads that read it."""
+    os.environ.update(_NCCL_ENVIRONMENT)
 
 
 def host_store(host: str, seconds: float) -> dist.TCPStore:
@@ -54,10 +60,10 @@ def nccl_group(
     """With `link_ctas`, a small, non-blocking communicator, which can be aborted at any time."""
     from torch.distributed import ProcessGroupNCCL  # torch's CPU build has none
 
-    os.environ.update(_NCCL_ENVIRONMENT)
     options: Any = ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=seconds)
     if link_ctas:
+        options.is_high_priority_stream = True  # a pool of streams that TP and PP never draw from
         options.config.blocking = 0
         options.config.min_ctas = 1
         options.config.max_ctas = link_ctas

@@ -13,7 +13,7 @@ from torch.distributed import Store
 
 from kvmesh.kernels.groups import gloo_group, nccl_group
 from kvmesh.kernels.streams import Mark, own_stream
-from kvmesh.transfer.control import OPEN_SECONDS, PIECE_SECONDS, LinkError, Mailbox, within
+from kvmesh.transfer.control import OPEN_SECONDS, PIECE_SECONDS, LinkError, Mailbox, while_open
 from kvmesh.v1.worker_pb2 import CarryRequest
 
 SENDER, RECEIVER = 0, 1  # ranks in a link's group
@@ -126,9 +126,14 @@ def transports(setting: str, device: torch.device) -> tuple[str, ...]:
 
 
 def join_group(
-    transport: str, side: int, store: Callable[[], Store], host: str, device: torch.device
+    transport: str,
+    stream: Mailbox,
+    side: int,
+    store: Callable[[], Store],
+    host: str,
+    device: torch.device,
 ) -> Carrier:
     def join() -> Carrier:
         return GROUP_CARRIERS[transport](side, store(), host, device)
 
-    return within(OPEN_SECONDS, join, abandon=lambda carrier: carrier.close())
+    return while_open(stream, join, abandon=lambda carrier: carrier.close())

@@ -4,7 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 import grpc
@@ -77,8 +77,8 @@ class Mailbox:
         self.close("the peer closed the link")
 
 
-def within(seconds: float, work: Callable[[], T], abandon: Callable[[T], None]) -> T:
-    """Run something that a dead peer could block for good, and leave it behind if it is late."""
+def while_open(stream: Mailbox, work: Callable[[], T], abandon: Callable[[T], None]) -> T:
+    """Run what a dead peer could block for good. Leave it behind if it is late or `stream` ends."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -88,8 +88,11 @@ def within(seconds: float, work: Callable[[], T], abandon: Callable[[T], None]) 
             future.set_exception(error)
 
     threading.Thread(target=run, name="link-open", daemon=True).start()
-    try:
-        return future.result(seconds)
-    except TimeoutError:
-        future.add_done_callback(lambda late: None if late.exception() else abandon(late.result()))
-        raise LinkError(f"the peer did not join in {seconds:g} s") from None
+    deadline = time.monotonic() + OPEN_SECONDS
+    while not wait([future], 0.05).done:
+        if stream.closed or time.monotonic() > deadline:
+            future.add_done_callback(
+                lambda late: None if late.exception() else abandon(late.result())
+            )
+            raise LinkError(stream.closed or f"the peer did not join in {OPEN_SECONDS:g} s")
+    return future.result()

@@ -66,7 +66,7 @@ class Receiver:
                 if store:
                     device = self._options.pages.device
                     carrier = join_group(
-                        opening.transport, RECEIVER, lambda: store, opening.host, device
+                        opening.transport, incoming, RECEIVER, lambda: store, opening.host, device
                     )
                 cleanup.callback(carrier.close)
                 meter = cleanup.enter_context(closing(_Meter(opening, self._options)))

@@ -9,7 +9,7 @@ from functools import partial
 import grpc
 from torch import Tensor
 
-from kvmesh.fill import Counted
+from kvmesh.fill import UNWANTED, Counted
 from kvmesh.kernels.groups import join_store
 from kvmesh.kernels.streams import Mark, own_stream
 from kvmesh.logs import log
@@ -125,7 +125,9 @@ class Sender:
             if transport != "grpc":
                 store = partial(join_store, host, opened.store_port, control.OPEN_SECONDS)
                 device = self._options.pages.device
-                carrier = join_group(transport, SENDER, store, own_host_towards(host), device)
+                carrier = join_group(
+                    transport, incoming, SENDER, store, own_host_towards(host), device
+                )
             cleanup.callback(carrier.close)
             staging = self._options.staging()[: opened.staging_bytes]
             connection = _Connection(outgoing, incoming, carrier, staging, cleanup)
@@ -169,7 +171,7 @@ class Sender:
             if not pages.gather(parcel.key, piece, staged):
                 return
             if not self._announce(connection, parcel.remote_key, piece, len(staged)):
-                pages.fail(parcel.key, "the decode worker no longer wants it")
+                pages.fail(parcel.key, UNWANTED)
                 return
             connection.carrier.move(staged)
             self._options.report(Counted("sent_bytes", len(staged)))

@@ -15,6 +15,7 @@ from kvmesh.decode.importer import Importer
 from kvmesh.engine.budget import STAGING_BYTES
 from kvmesh.errors import Failure
 from kvmesh.fill import Counted, Destination, Fill, FillResult, LinkRate
+from kvmesh.kernels.groups import prepare_nccl
 from kvmesh.kernels.reference import ReferenceOps
 from kvmesh.models.config import Config
 from kvmesh.models.families import FAMILIES
@@ -31,6 +32,7 @@ _TOKENS, _SECONDS = 1024, 90  # one block, of 64 MiB over the layers
 
 class _End:
     def __init__(self, name: str, device: torch.device, transport: str) -> None:
+        prepare_nccl()
         ops = ReferenceOps(device, torch.float16)
         self.cache = ops.cache(_SHAPE.layers, 1, _SHAPE.kv_heads, _TOKENS, _SHAPE.head_size).zero_()
         self.news: list[Counted | LinkRate] = []

@@ -17,7 +17,7 @@ from kvmesh.engine.runner import Runner
 from kvmesh.engine.warm_up import warm_up_steps
 from kvmesh.errors import StartupError
 from kvmesh.kernels import load_ops
-from kvmesh.kernels.groups import new_group
+from kvmesh.kernels.groups import new_group, prepare_nccl
 from kvmesh.kernels.ops import Ops
 from kvmesh.logs import log, with_progress
 from kvmesh.models.decoder import Decoder
@@ -99,6 +99,7 @@ def _device(plan: Plan, local_rank: int, local_ranks: int) -> torch.device:
         name = torch.cuda.get_device_name(device)
         raise StartupError(f"{name} is older than sm_80; use an Ampere or later, or --device cpu")
     torch.cuda.set_device(device)
+    prepare_nccl()
     return device
 
 

@@ -221,6 +221,22 @@ def test_auto_falls_back_to_grpc_and_counts_it(end):
     assert p.news[:2] == [Counted("link_fallbacks"), Counted("links", label="grpc")]
 
 
+@pytest.mark.parametrize("failing", [carriers.SENDER, carriers.RECEIVER])
+def test_the_fallback_gets_the_place_of_a_group_that_one_end_cannot_join(end, monkeypatch, failing):
+    over = threading.Event()
+
+    def half_broken(side, *args):
+        over.wait(0 if side == failing else 60)
+        raise RuntimeError("no such device")
+
+    monkeypatch.setitem(carriers.GROUP_CARRIERS, "broken", half_broken)
+    p, d = (end(name, ("broken", "grpc"), max_links=1) for name in "pd")
+    p.begin(1, 4, (1,), d, (1,))
+    p.compute((1, 0, 4))
+    assert (p.result(1), d.result(1), p.count("link_fallbacks")) == ("", "", 1)
+    over.set()
+
+
 @pytest.mark.parametrize(
     ("receiver", "name", "message"),
     [

@@ -78,7 +78,7 @@ class LLM:
         try:
             self._next_events()
         except BaseException:
-            self.close()
+            self._close()
             raise
         finally:
             torch.set_num_threads(threads)  # the engine's thread has changed the default
@@ -122,8 +122,10 @@ class LLM:
         return [_completion(accepted, done[index]) for index, accepted in enumerate(batch)]
 
     def close(self) -> None:
-        """End the other ranks' processes. Leaving a `with` block does so too."""
+        """End the other ranks and free the memory. Leaving a `with` block does so too."""
         self._close()
+        self._news.put(RuntimeError("this LLM was closed"))
+        self._replica.release()
 
     def __enter__(self) -> Self:
         return self
@@ -167,7 +169,7 @@ class LLM:
         """The replica's watchdog ends this wait if the ranks stall."""
         news = self._news.get()
         if isinstance(news, Exception):
-            self.close()
+            self._close()
             raise news
         return news
 

@@ -42,7 +42,7 @@ CHECKS = {
     "kernels in bf16": ("tests/kernels", "-k", "not -float16 and not -float32"),
     "graph replay": ("tests/engine/test_gpu_steps.py",),
     "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),
-    "TP, resharding, killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
+    "TP, PP and a killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
     "doctor": ("tests/cli/test_doctor.py",),
 }
 

@@ -1,3 +1,6 @@
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import psutil
 import pytest
@@ -6,7 +9,7 @@ from transformers import AutoTokenizer
 
 import kvmesh
 from tests.support import tiny
-from tests.support.processes import is_gone
+from tests.support.processes import is_gone, wait_until
 
 PROMPTS = tiny.prompts([1, 2, 3, 7, 15, 16, 17, 31, 32, 33, 50, 64, 65, 100, 130, 300])
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "progress": False}
@@ -83,3 +86,15 @@ def test_a_rank_that_dies_raises_instead_of_hanging(tiny_model):
         llm.generate(PROMPTS, **GREEDY)
     with pytest.raises(RuntimeError, match="closed"):
         llm.generate(PROMPTS, **GREEDY)
+
+
+def test_closing_frees_the_cache_and_ends_a_batch_on_another_thread(tiny_model):
+    llm = kvmesh.LLM(tiny_model, device="cpu")
+    cache = weakref.ref(llm._replica._rank._runner.cache)
+    with ThreadPoolExecutor(1) as pool:
+        batch = pool.submit(llm.generate, PROMPTS, **{**GREEDY, "max_tokens": 3000})
+        wait_until(lambda: llm._replica.engine.load.running)
+        llm.close()
+        with pytest.raises(RuntimeError, match="closed"):
+            batch.result(30)
+    assert cache() is None

@@ -21,7 +21,7 @@ from kvmesh.engine.commands import (
 )
 from kvmesh.engine.packing import Packer
 from kvmesh.errors import Overloaded
-from kvmesh.fill import Destination, Fill, FillResult
+from kvmesh.fill import UNWANTED, Destination, Fill, FillResult
 from kvmesh.metrics import WorkerMetrics
 from kvmesh.request import Output, Request, Token
 from kvmesh.scheduler.scheduler import Scheduler
@@ -77,13 +77,14 @@ class Engine:
         self._destinations: dict[int, Destination] = {}
         self._fills: dict[int, _OpenFill] = {}
         self._steps: deque[_StepInFlight] = deque()
+        self._beginning = 0
         self._number = 0
         self._events: list[Event] = []
 
     @property
     def busy(self) -> bool:
-        """Whether some rank owes a step."""
-        return bool(self._steps)
+        """Whether some rank owes a step or the start of a fill."""
+        return bool(self._steps or self._beginning)
 
     def add(
         self, key: int, request: Request, fill: bool = False, to: Destination | None = None
@@ -145,6 +146,7 @@ class Engine:
 
     def _begin_fill(self, sequence: Sequence) -> None:
         self._fills[sequence.key] = _OpenFill(sequence)
+        self._beginning += 1
         destination = self._destinations.pop(sequence.key, None)
         fill = Fill(sequence.key, 0, sequence.fill_end, tuple(sequence.blocks), destination)
         self._ranks.send(BeginFill(fill))
@@ -163,6 +165,7 @@ class Engine:
         elif isinstance(report, FillBegan):
             self._fills[report.key].began += 1
             if self._fills[report.key].began == self._ranks.count:
+                self._beginning -= 1
                 self._events.append(report)
         elif isinstance(report, FillEnded):
             self._on_fill_result(report.result)
@@ -177,7 +180,8 @@ class Engine:
             return
         del self._fills[result.key]
         if not fill.sequence.done:
-            (self._metrics.handoff_failures if errors else self._metrics.handoffs).inc()
+            if errors[:1] != [UNWANTED]:
+                (self._metrics.handoff_failures if errors else self._metrics.handoffs).inc()
             self._events.append(FillResult(result.key, errors[0] if errors else ""))
         self._scheduler.end_fill(fill.sequence, succeeded=not errors)
         if fill.sequence.done:

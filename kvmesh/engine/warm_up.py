@@ -1,5 +1,7 @@
 """The steps that are run before serving, so that no request pays for a compile or a capture."""
 
+from msgspec.structs import replace
+
 from kvmesh.engine.budget import Plan
 from kvmesh.engine.commands import Step
 from kvmesh.engine.packing import Packer
@@ -19,7 +21,8 @@ def warm_up_steps(plan: Plan, blocks: int) -> list[Step]:
     mixed = [1, prompt][-plan.step_sequences :] if prompt else [1]
     batches = [mixed, *([1] * size for size in reversed(plan.graph_sizes))]
     packer = Packer(block_size)
-    return [packer.pack(0, [_chunk(rows, block_size) for rows in batch]) for batch in batches]
+    steps = [packer.pack(0, [_chunk(rows, block_size) for rows in batch]) for batch in batches]
+    return [replace(step, fed=True) for step in steps]  # which also loads the kernels that feed
 
 
 def _chunk(rows: int, block_size: int) -> Chunk:

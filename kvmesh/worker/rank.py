@@ -1,9 +1,12 @@
 """What every rank does with rank 0's commands."""
 
+import gc
 import queue
 import threading
 from collections.abc import Callable
 from functools import partial
+
+import torch
 
 from kvmesh.decode.importer import Importer
 from kvmesh.engine.budget import STAGING_BYTES
@@ -19,6 +22,8 @@ from kvmesh.transfer.pages import FillPages
 from kvmesh.transfer.receiver import Receiver
 from kvmesh.worker.loading import Place, load
 from kvmesh.worker.messages import Failed, FromRank, Setup
+
+_Launched = queue.Queue[tuple[int, Pending] | None]
 
 
 class Rank:
@@ -50,7 +55,7 @@ class Rank:
             port = self._receiver.port
         links = place.exchange("links", ("" if is_wildcard(host) else host, port))
         self.links = tuple((host, port) for host, port in links)
-        self._launched: queue.Queue[tuple[int, Pending]] | None = None
+        self._launched: _Launched | None = None
         if device.type == "cuda":
             self._launched = queue.Queue(layout.pp + 1)
             threading.Thread(target=self._await_steps, args=(self._launched,), daemon=True).start()
@@ -73,6 +78,14 @@ class Rank:
         else:
             self._pages.fail(command.key, command.reason)
 
+    def release(self) -> None:
+        if self._launched:
+            self._launched.put(None, timeout=30)
+        del self._runner, self._pages, self._exporter, self._importer
+        gc.collect()  # captured steps refer back to their runner
+        if self._launched:
+            torch.cuda.empty_cache()
+
     def _on_kv(self, step: Step, layer: int) -> None:
         self.progress += 1
         if step.exports:
@@ -82,10 +95,12 @@ class Rank:
         self.progress += 1
         self._report(news)
 
-    def _await_steps(self, launched: queue.Queue[tuple[int, Pending]]) -> None:
+    def _await_steps(self, launched: _Launched) -> None:
         try:
-            while True:
-                self._finish(*launched.get())
+            # Or waiting for an event would make this thread a context on GPU 0.
+            torch.cuda.set_device(self._pages.device)
+            while step := launched.get():
+                self._finish(*step)
         except Exception as error:
             self._report(Failed(f"a step failed: {first_line(error)}"))
 

@@ -1,5 +1,6 @@
 """A replica as rank 0 sees it: the engine, its own rank, and the sockets to the others."""
 
+import contextlib
 import faulthandler
 import sys
 import threading
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from kvmesh.worker.rank import Rank
 
 STALL_SECONDS = 60  # with a step owed and no rank finishing a layer
+SILENCE_SECONDS = 5  # with no pulse from a rank, busy or not
 
 
 class Replica:
@@ -48,15 +50,15 @@ class Replica:
         self._closed = threading.Event()
         self._sockets = [RankSocket(stream, FromRank) for stream in followers.sockets]
         self._pulses = [0] * len(self._sockets)
+        self._silences = [0] * len(self._sockets)
         self._rank: Rank
+        self._threads: list[threading.Thread] = []
         for index in range(len(self._sockets)):
             threading.Thread(target=self._read, args=(index,), daemon=True).start()
 
     def start(self, ready: Callable[[], object], publish: Callable[[list[Event]], object]) -> None:
         """Load and then run the engine, on a thread of its own."""
-        threading.Thread(
-            target=self._run, args=(ready, publish), name="engine", daemon=True
-        ).start()
+        self._start_thread("engine", self._run, ready, publish)
 
     def progress(self) -> int:
         return self._rank.progress + sum(self._pulses)
@@ -67,6 +69,18 @@ class Replica:
             child.kill()
         for child in self._followers.children:
             child.wait(30)
+
+    def release(self) -> None:
+        """After `close`, in a process that goes on: give back the weights and the cache."""
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(STALL_SECONDS)
+        if rank := self.__dict__.pop("_rank", None):
+            rank.release()
+
+    def _start_thread(self, name: str, target: Callable[..., None], *args: object) -> None:
+        self._threads.append(threading.Thread(target=target, args=args, name=name, daemon=True))
+        self._threads[-1].start()
 
     def _run(self, ready: Callable[[], object], publish: Callable[[list[Event]], object]) -> None:
         try:
@@ -126,7 +140,7 @@ class Replica:
         packer = Packer(settings.block_size, plan.graph_sizes)
         ranks = Ranks(settings.layout.ranks, self._send)
         self.engine = Engine(Scheduler(limits), packer, ranks, self._metrics)
-        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        self._start_thread("watchdog", self._watch)
 
     def _send(self, command: Command) -> None:
         for stream in self._sockets:
@@ -156,6 +170,7 @@ class Replica:
         try:
             while True:
                 report = self._sockets[index].receive()
+                self._silences[index] = 0
                 if isinstance(report, Pulse):
                     self._pulses[index] = report.progress
                 self._on_report(report)
@@ -164,14 +179,18 @@ class Replica:
 
     def _watch(self) -> None:
         """Counts its own ticks, so that a suspended machine is not taken for a stalled one."""
-        seen, still = -1, 0
-        while not self._closed.wait(1):
+        seen, still, fault = -1, 0, ""
+        while not fault and not self._closed.wait(1):
             progress = self.progress()
             still = still + 1 if self.engine.busy and progress == seen else 0
             seen = progress
             if still >= STALL_SECONDS:
+                fault = f"no rank has made progress for {STALL_SECONDS} s"
+            for index in range(len(self._silences)):
+                self._silences[index] += 1
+                if self._silences[index] > SILENCE_SECONDS:
+                    fault = f"rank {index + 1} has been silent for {SILENCE_SECONDS} s"
+        if fault:
+            with contextlib.suppress(Exception):  # stderr may be no real file
                 faulthandler.dump_traceback(sys.stderr)
-                self._fail(
-                    Failure(f"no rank has made progress for {STALL_SECONDS} s; restart the worker")
-                )
-                return
+            self._fail(Failure(f"{fault}; restart the worker"))

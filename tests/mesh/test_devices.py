@@ -40,15 +40,16 @@ def test_a_hand_off_gives_the_tokens_of_transformers(tiny_model, tiny_judge, dev
         assert mesh.metric("prefill", f"links_opened_total {TRANSPORTS[device]}") == 1
 
 
+@pytest.mark.parametrize("split", ["--tp", "--pp"])
 @pytest.mark.parametrize("device", DEVICES)
-def test_tp_decodes_during_resharded_transfers_and_outlives_a_killed_peer(
-    tiny_model, tiny_judge, device
+def test_two_ranks_decode_during_resharded_transfers_and_outlive_a_killed_peer(
+    tiny_model, tiny_judge, device, split
 ):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     [long] = tiny.prompts([4000])
     with (
-        worker("decode", tiny_model, device, 0, "--tp", 2) as decode,
+        worker("decode", tiny_model, device, 0, split, 2) as decode,
         worker("prefill", tiny_model, device, 2, "--max-num-batched-tokens", 4) as prefill,
         route(tiny_model, prefill, decode) as mesh,
         ThreadPoolExecutor(1) as pool,

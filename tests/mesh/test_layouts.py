@@ -40,3 +40,18 @@ def test_when_one_rank_dies_the_others_exit(tiny_model, victim):
         wait_until(lambda: all(map(is_gone, ranks)), 10)
         wait_until(lambda: not mesh.healthy(), 10)
         assert not victim or f"error: rank {victim} exited" in worker.log
+
+
+def test_a_frozen_rank_fails_its_replica_and_hangs_no_request(tiny_model):
+    with (
+        Worker("prefill", tiny_model) as prefill,
+        Worker("decode", tiny_model, "--tp", 2) as decode,
+        route(tiny_model, prefill, decode) as mesh,
+    ):
+        [rank] = decode.family()
+        rank.suspend()
+        assert mesh.http("/v1/completions", {"prompt": PROMPTS[5]})[0] == 503
+        assert not mesh.healthy()
+        decode.exit_code = decode.popen.wait(30)
+        assert decode.exit_code == 1 and "error: rank 1 has been silent" in decode.log
+        assert is_gone(rank)

@@ -41,8 +41,9 @@ PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"
 CHECKS = {
     "kernels in bf16": ("tests/kernels", "-k", "not -float16 and not -float32"),
     "graph replay": ("tests/engine/test_gpu_steps.py",),
+    "model families": ("tests/models/test_families.py",),
     "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),
-    "TP, resharding, killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
+    "TP, PP and a killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
     "doctor": ("tests/cli/test_doctor.py",),
 }
 

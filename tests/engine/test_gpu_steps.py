@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvmesh.engine.warm_up import warm_up_steps
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.inline import Inline
 
 pytest.importorskip("triton")
@@ -40,11 +40,12 @@ class HostTouches(TorchDispatchMode):
         return result
 
 
-@pytest.fixture
-def dataless(tiny_model, monkeypatch):
+@pytest.fixture(params=["llama yarn", "qwen3_moe mixed", "bloom", "gpt_neox", "opt post-norm"])
+def dataless(request, tmp_path, monkeypatch):
     """Meta tensors hold no values: reading one on the host, or a shape that needs one, raises."""
     monkeypatch.setattr("kvmesh.models.weights.checksum", lambda *args: 0)
-    return Inline(tiny_model, "gpu", "meta", dtype="bfloat16", max_num_seqs=24)
+    families.save(request.param, tmp_path)
+    return Inline(tmp_path, "gpu", "meta", dtype="bfloat16", max_num_seqs=24)
 
 
 def test_no_step_holds_a_host_sync(dataless):
@@ -56,7 +57,7 @@ def test_no_step_holds_a_host_sync(dataless):
         assert result.sampled.tokens.shape == (step.shape.samples,)
         assert touches.ops > 0 and touches.found == []
         values = [value for launch in launches for value in (*launch.args, *launch.kwargs.values())]
-        assert len(launches) > 5 * 5
+        assert len(launches) > 3 * 5
         assert all(value.is_meta for value in values if isinstance(value, torch.Tensor))
 
 

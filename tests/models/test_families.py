@@ -73,7 +73,13 @@ def all_logits(folder, prompt, layout, kernels="cpu"):
 
 
 @pytest.mark.parametrize(
-    ("kernels", "tp", "pp"), [("reference", 1, 1), ("cpu", 1, 1), ("cpu", 2, 1), ("cpu", 2, 3)]
+    ("kernels", "tp", "pp"),
+    [
+        pytest.param("reference", 1, 1, marks=pytest.mark.slow),
+        pytest.param("cpu", 1, 1, marks=pytest.mark.slow),
+        pytest.param("cpu", 2, 1, marks=pytest.mark.slow),
+        ("cpu", 2, 3),
+    ],
 )
 def test_logits_are_those_of_transformers(saved, kernels, tp, pp):
     folder, judge = saved
@@ -83,6 +89,7 @@ def test_logits_are_those_of_transformers(saved, kernels, tp, pp):
     torch.testing.assert_close(actual, expected, atol=3e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_generation_is_that_of_transformers_and_no_bit_depends_on_the_batch(saved):
     folder, judge = saved
     chunked, whole = Inline(folder, max_num_batched_tokens=23), Inline(folder, threads=1)

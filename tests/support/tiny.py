@@ -115,7 +115,9 @@ class Judge:
     def __init__(self, model):
         from transformers import AutoModelForCausalLM, GenerationConfig
 
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+        # Its grouped kernel for experts refuses odd sizes.
+        plain = {"dtype": torch.float32, "experts_implementation": "eager"}
+        self.model = AutoModelForCausalLM.from_pretrained(model, **plain).eval()
         self.model.generation_config = GenerationConfig()  # greedy, and with no EOS
         self._known = {}
 

@@ -41,9 +41,9 @@ class Config:
     def flag(self, key: str, default: bool = False) -> bool:
         return bool(self.choice(key, default, not default))
 
-    def get(self, key: str, default: T) -> T:
+    def get(self, key: str, default: Any) -> Any:
         """Any value of the default's type."""
-        value: T = self._values.get(key, default)
+        value = self._values.get(key, default)
         if type(value) is not type(default):
             kind = type(default).__name__
             raise StartupError(f"config.json has {key}={value!r}; it must be of type {kind}")
@@ -106,7 +106,7 @@ class Config:
 
     def _positive(self, key: str, default: float | None, kinds: tuple[type, ...], noun: str) -> Any:
         key = self._spelled(key)
-        value = self._values.get(key, default)
+        value: Any = self._values.get(key, default)
         if type(value) not in kinds or not (0 < value < math.inf or value == default):
             raise StartupError(f"config.json has {key}={value!r}; it must be a positive {noun}")
         return value

@@ -178,7 +178,9 @@ class CpuOps(Ops):
         heads = qkv.shape[1] // size - 2 * kv_heads
         half = 0 if angles is None else angles.shape[1] // 2
         inputs = qkv, qkv.stride(0), heads, angles, batch.positions, batch.slots, half
-        norms = [*(n.weight for n in head_norms), _bits(head_norms[0].eps)] if head_norms else []
+        norms: tuple[Tensor | int, ...] = ()
+        if head_norms:
+            norms = head_norms[0].weight, head_norms[1].weight, _bits(head_norms[0].eps)
         self._add(tape.ROTATE, qkv.shape[0], *_describe(pages), *inputs, *norms)
         return qkv[:, : heads * size]
 

@@ -8,8 +8,10 @@ from kvmesh.shapes import ModelShape, Rotary
 
 
 def _classic(shape: ModelShape, attention_bias: bool = True, mlp_bias: bool = True) -> ModelShape:
-    biases = {"qkv_bias": attention_bias, "attention_bias": attention_bias, "mlp_bias": mlp_bias}
-    return replace(shape, layer_norm=True, gated=False, **biases)  # type: ignore[arg-type]
+    shape = replace(
+        shape, qkv_bias=attention_bias, attention_bias=attention_bias, mlp_bias=mlp_bias
+    )
+    return replace(shape, layer_norm=True, gated=False)
 
 
 def _gpt2(config: Config, shape: ModelShape) -> ModelShape:

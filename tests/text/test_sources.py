@@ -1,0 +1,89 @@
+"""Where a tokenizer and a chat template come from."""
+
+import json
+
+import pytest
+
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.errors import StartupError
+from kvmesh.settings import TextSettings
+from kvmesh.text.tokenizer import Tokenizer
+from tests.support import families
+
+CHAT = [{"role": "user", "content": "ab"}]
+# As ChatGLM's is: Python, with SentencePiece's spaces and byte pieces.
+OWN_CODE = """
+from pathlib import Path
+from transformers import PreTrainedTokenizer
+
+Path({marker!r}).touch()
+PIECES = ["▁a", "a", "b", "<0xC3>", "<0xA9>"]
+
+class Own(PreTrainedTokenizer):
+    vocab_size = len(PIECES)
+
+    def get_vocab(self):
+        return {{piece: index for index, piece in enumerate(PIECES)}}
+
+    def _tokenize(self, text):
+        return list(text)
+
+    def _convert_token_to_id(self, token):
+        return PIECES.index(token)
+
+    def _convert_id_to_token(self, index):
+        return PIECES[index]
+
+    def convert_tokens_to_string(self, tokens):
+        text = "".join("\\ufffd" if token.startswith("<0x") else token for token in tokens)
+        return text.replace("▁", " ").lstrip()
+"""
+
+
+def load(folder, **settings):
+    return Tokenizer.load(Checkpoint.open(str(folder)), TextSettings(**settings))
+
+
+@pytest.fixture
+def chatglm(tmp_path, monkeypatch):
+    """Its config also names code of the model's, which raises if it is run."""
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    families.save("chatglm", tmp_path)
+    (tmp_path / "tokenizer.model").touch()
+    (tmp_path / "own.py").write_text(OWN_CODE.format(marker=str(tmp_path / "ran")))
+    described = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(described))
+    return tmp_path
+
+
+def test_a_tokenizers_own_code_runs_only_when_it_is_trusted(chatglm, tiny_model):
+    with pytest.raises(StartupError, match="--trust-remote-code, or name another with --tokenizer"):
+        load(chatglm)
+    assert load(chatglm, tokenizer=str(tiny_model)).encode("Hi") == load(tiny_model).encode("Hi")
+    assert not (chatglm / "ran").exists()
+    tokenizer = load(chatglm, trust_remote_code=True, chat_template="b{{ messages[0].content }}")
+    assert tokenizer.encode_chat(CHAT, 100) == [2, 1, 2]
+    spelled = [b" a", b"a", b"b", b"\xc3", b"\xa9", b""]
+    assert [tokenizer.token_bytes(token) for token in range(6)] == spelled
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_chat_template_is_given_as_text_or_as_a_file(tiny_model, tmp_path, encoding):
+    template = "é{% generation %}{{ messages[0].content }}{% endgeneration %}\r\n!"
+    (tmp_path / "chat.jinja").write_bytes(template.encode(encoding))
+    for given in template, str(tmp_path / "chat.jinja"):
+        tokenizer = load(tiny_model, chat_template=given)
+        assert tokenizer.decode(tokenizer.encode_chat(CHAT, 100)) == "éab!"
+
+
+@pytest.mark.parametrize("template", ["absent.jinja", "{% for %}"])
+def test_a_template_that_cannot_be_used_stops_start_up(tiny_model, template):
+    with pytest.raises(StartupError, match="cannot use --chat-template"):
+        load(tiny_model, chat_template=template)
+
+
+def test_a_named_tokenizer_must_exist(tiny_model, tmp_path):
+    with pytest.raises(StartupError, match="has no tokenizer"):
+        load(tiny_model, tokenizer=str(tmp_path))

@@ -165,7 +165,9 @@ def _attend_pieces(
     if WINDOW:
         begin += tl.maximum(length - WINDOW, 0)
     end = tl.minimum(begin + span, length)
-    asking = (queries, tl.full([ROWS], -1, tl.int32) + length, scale)
+    # Only ALiBi needs the true position. The piece's last token lets two masks share their work.
+    position = (end if slopes is None else length) - 1
+    asking = (queries, tl.full([ROWS], 0, tl.int32) + position, scale)
     if slopes is not None:
         slopes = load_slopes(slopes, head, member < GROUP)
     state = empty_softmax(ROWS, WIDTH)

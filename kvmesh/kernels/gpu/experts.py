@@ -36,7 +36,7 @@ def tiling(rows_per_expert: float, element_bytes: int, hardware: Hardware) -> Ti
         return Tiling(64, 64, 16, 4, 3)
     if hardware.shared_bytes >= 200 * 1024:
         return Tiling(128, 256, 64, 8, 4)
-    return Tiling(128, 128, 64, 4, 3)  # with 4 warps, the registers hold two programs
+    return Tiling(128, 128, 32, 4, 5)  # with 4 warps, the registers hold two programs
 
 
 def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, hardware: Hardware) -> Tensor:

@@ -153,7 +153,6 @@ def _attend_chunks(
     # Masks take registers, and masked stretches are short, so their tiles are half as long.
     FEWER: tl.constexpr = max(KEYS // 2, 16)
     state = empty_softmax(ROWS, WIDTH)
-    common = 0
     if WINDOW:
         oldest = tl.maximum(first_end - WINDOW, 0)
         common = oldest + (tl.maximum(end - WINDOW, 0) - oldest + FEWER - 1) // FEWER * FEWER
@@ -161,7 +160,10 @@ def _attend_chunks(
         state = fold_keys(
             state, asking, slopes, context, edge, KV_HEADS, BLOCK, SIZE, FEWER, True, WINDOW
         )
-    diagonal = common + tl.maximum(first_end - common, 0) // KEYS * KEYS
+        diagonal = common + tl.maximum(first_end - common, 0) // KEYS * KEYS
+    else:
+        common: tl.constexpr = 0
+        diagonal = first_end // KEYS * KEYS
     state = fold_keys(
         state, asking, slopes, context, (common, diagonal), KV_HEADS, BLOCK, SIZE, KEYS, False
     )

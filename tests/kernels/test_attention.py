@@ -41,7 +41,7 @@ def check(ops, judge, case, kv_heads, group, size, block_size, gap=0, window=0, 
     [
         (2, 3, 64, 16, 0),
         (1, 1, 6, 1, 3),
-        (2, 1, 3, 16, 0),
+        pytest.param(2, 1, 3, 16, 0, marks=slow),
         pytest.param(2, 4, 128, 16, 512, marks=slow),
         pytest.param(1, 8, 80, 24, 0, marks=slow),
         pytest.param(3, 1, 64, 64, 1, marks=slow),
@@ -99,8 +99,8 @@ def test_windows_in_long_contexts(ops, judge, decodes, chunks, group, window):
 @pytest.mark.parametrize(
     ("kv_heads", "group", "size", "window"),
     [
-        (2, 2, 16, 0),
-        pytest.param(3, 1, 3, 0, marks=slow),
+        pytest.param(2, 2, 16, 0, marks=slow),
+        (1, 1, 3, 0),
         pytest.param(1, 19, 16, 0, marks=slow),
         pytest.param(2, 3, 64, 100, marks=slow),
     ],

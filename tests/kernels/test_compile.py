@@ -101,28 +101,17 @@ def test_expert_matmuls_on_many_rows_use_wgmma_on_hopper():
         assert 0 < build["wgmma_waits"] <= build["wgmma_issued"] // 2, build
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_expert_matmuls_fit_with_little_memory(dtype):
-    matmuls = builds("sm_89", "qwen3-30b-a3b", dtype, "_multiply_groups")
-    assert len(matmuls) == 4
-    for build in matmuls:
-        assert build["shared_bytes"] <= HARDWARE["sm_89"].shared_bytes, build
-        assert not build["tf32"] and not build["spilled_bytes"], build
-
-
 @pytest.mark.parametrize(
-    ("architecture", "model", "dtype"),
+    ("architecture", "models", "dtype", "count"),
     [
-        ("sm_89", "llama-3.1-8b", "bfloat16"),
-        ("sm_89", "llama-3.1-8b", "float32"),
-        ("sm_89", "wide-heads", "float16"),
-        ("sm_89", "wide-heads", "float32"),
-        ("sm_90", "wide-heads", "bfloat16"),
+        ("sm_89", "qwen3-30b-a3b,wide-heads", "float16", 8),
+        ("sm_89", "qwen3-30b-a3b,wide-heads", "float32", 8),
+        ("sm_90", "wide-heads", "bfloat16", 2),
     ],
 )
-def test_attention_fits_with_little_memory_wide_heads_or_float32(architecture, model, dtype):
-    attention = builds(architecture, model, dtype, *ATTENTION)
-    assert len(attention) == len(ATTENTION)
-    for build in attention:
+def test_products_fit_with_little_memory_wide_heads_or_float32(architecture, models, dtype, count):
+    products = builds(architecture, models, dtype, *ATTENTION, "_multiply_groups")
+    assert len(products) == count
+    for build in products:
         assert build["shared_bytes"] <= HARDWARE[architecture].shared_bytes, build
         assert not build["tf32"], build

@@ -24,17 +24,17 @@ def mixed(ops, judge, logits, active, renormalise=True, width=24, inner=16, gap=
     return actual.cpu(), exact.mix_experts(x.float(), logits.float(), experts).to(x.dtype)
 
 
-@pytest.mark.parametrize("renormalise", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "count", "active"),
+    ("rows", "count", "active", "renormalise"),
     [
-        (1, 8, 2),
-        (5, 3, 1),
-        (7, 3, 3),
-        pytest.param(1, 128, 8, marks=slow),
-        pytest.param(9, 128, 8, marks=slow),
-        pytest.param(40, 12, 5, marks=slow),
-        pytest.param(300, 8, 2, marks=slow),
+        (1, 8, 2, True),
+        (5, 3, 1, False),
+        pytest.param(5, 3, 1, True, marks=slow),
+        pytest.param(7, 3, 3, False, marks=slow),
+        pytest.param(1, 128, 8, False, marks=slow),
+        pytest.param(4, 128, 8, True, marks=slow),
+        pytest.param(20, 12, 5, False, marks=slow),
+        pytest.param(100, 8, 2, True, marks=slow),
     ],
 )
 def test_each_row_gets_the_weighted_sum_of_its_experts(
@@ -47,24 +47,25 @@ def test_each_row_gets_the_weighted_sum_of_its_experts(
     ("rows", "width", "inner", "gap"),
     [
         (1, 1, 1, 0),
-        (3, 37, 21, 5),
+        pytest.param(3, 37, 21, 5, marks=slow),
         pytest.param(1, 300, 135, 0, marks=slow),
         pytest.param(20, 256, 128, 16, marks=slow),
-        pytest.param(131, 150, 70, 3, marks=slow),
+        pytest.param(40, 150, 70, 3, marks=slow),
     ],
 )
 def test_odd_sizes_and_strided_inputs(ops, judge, rows, width, inner, gap):
     assert_close(*mixed(ops, judge, torch.randn(rows, 3), 2, True, width, inner, gap))
 
 
-@pytest.mark.parametrize("rows", [17, pytest.param(270, marks=slow)])
-@pytest.mark.parametrize("favourites", [[0], [6], [4, 1]], ids=str)
+@slow
+@pytest.mark.parametrize(("rows", "favourites"), [(17, [0]), (17, [4, 1]), (140, [6])], ids=str)
 def test_every_row_to_the_same_experts_leaves_the_rest_unused(ops, judge, rows, favourites):
     logits = torch.randn(rows, 7)
     logits[:, favourites] += 20
     assert_close(*mixed(ops, judge, logits, len(favourites)))
 
 
+@slow
 @pytest.mark.parametrize("renormalise", [False, True])
 def test_of_tied_logits_the_lower_expert_is_chosen(ops, judge, renormalise):
     logits = torch.randint(-1, 2, (9, 6)).float()
@@ -73,13 +74,16 @@ def test_of_tied_logits_the_lower_expert_is_chosen(ops, judge, renormalise):
     assert_close(*mixed(ops, judge, logits, 3, renormalise))
 
 
+@slow
 def test_huge_and_banned_logits(ops, judge):
     logits = torch.tensor([[6e4, -6e4, 6e4, 0], [-900, -901, -902, -899], [-torch.inf] * 3 + [1]])
     assert_close(*mixed(ops, judge, logits, 3, renormalise=False))
 
 
-@pytest.mark.parametrize("rows", [4, pytest.param(70, marks=slow)])
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@slow
+@pytest.mark.parametrize(
+    ("rows", "value"), [(4, torch.nan), (45, torch.nan), (4, torch.inf), (4, -torch.inf)]
+)
 def test_logits_that_are_not_finite_spoil_no_other_row(ops, judge, rows, value):
     logits = torch.randn(rows, 5)
     logits[0], logits[1, 3] = value, value

@@ -162,7 +162,7 @@ def _attend_chunks(
         )
         diagonal = common + tl.maximum(first_end - common, 0) // KEYS * KEYS
     else:
-        common: tl.constexpr = 0
+        common = 0
         diagonal = first_end // KEYS * KEYS
     state = fold_keys(
         state, asking, slopes, context, (common, diagonal), KV_HEADS, BLOCK, SIZE, KEYS, False

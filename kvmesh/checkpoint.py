@@ -71,7 +71,10 @@ class Checkpoint:
         for file in "generation_config.json", "config.json":
             ids = self.read_json(file).get("eos_token_id")
             if ids is not None:
-                return frozenset(ids if isinstance(ids, list) else [ids])
+                listed = ids if isinstance(ids, list) else [ids]
+                if any(type(id) is not int for id in listed):
+                    raise StartupError(f"{file} has eos_token_id={ids!r}; use token ids")
+                return frozenset(listed)
         return frozenset()
 
 

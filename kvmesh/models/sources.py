@@ -43,7 +43,9 @@ class Files:
             self._files = dict.fromkeys(self._map(file), file)
             return
         # The index overrules the shards, which may hold stale tensors.
-        self._files = checkpoint.read_json(file).get("weight_map") or {}
+        self._files = checkpoint.read_json(file).get("weight_map", {})
+        if not isinstance(self._files, dict) or set(map(type, self._files.values())) != {str}:
+            raise StartupError(f"{file} has no weight_map from tensors to files; restore it")
         for shard in sorted(set(self._files.values())):
             if Path(shard).name != shard or not checkpoint.fetch(shard):
                 raise StartupError(f"{checkpoint.name} has no {shard}; restore it")

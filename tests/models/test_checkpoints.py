@@ -92,6 +92,14 @@ def test_a_config_saved_by_a_windows_editor_is_read(tmp_path):
         assert Checkpoint.open(str(tmp_path)).read_json("config.json") == {"model_type": "llama"}
 
 
+@pytest.mark.parametrize("weight_map", [{}, [], {"a": 1}, {"a": "../model.safetensors"}], ids=str)
+def test_an_index_that_makes_no_sense_is_refused(tiny_model, tmp_path, weight_map):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(StartupError, match="restore it"):
+        Inline(tmp_path)
+
+
 def test_a_folder_has_no_revisions(tiny_model):
     with pytest.raises(StartupError, match="drop --revision"):
         Checkpoint.open(str(tiny_model), "v2")

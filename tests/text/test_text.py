@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvmesh.checkpoint import Checkpoint
-from kvmesh.errors import InvalidRequest
+from kvmesh.errors import InvalidRequest, StartupError
 from kvmesh.request import Token
 from kvmesh.settings import TextSettings
 from kvmesh.text.answer import Answer
@@ -137,3 +137,6 @@ def test_every_eos_id_of_the_generation_config_counts(tmp_path):
     assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {2}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
     assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {7, 9}
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(StartupError, match="use token ids"):
+        Checkpoint.open(str(tmp_path)).eos_token_ids()

@@ -95,6 +95,9 @@ def _fetch_small_files(name: str, revision: str | None, code: bool) -> Path:
             f"{name} is gated; accept its terms on huggingface.co and set HF_TOKEN"
         ) from None
     except Exception as error:
+        # Offline, a cache that transformers filled lacks the files that it had no need of.
+        if partial := getattr(error, "snapshot_path", None):
+            return Path(partial)
         named = f"{name} at {revision}" if revision else name
         raise StartupError(
             f"{named} is not a folder and cannot be fetched from the Hugging Face Hub "

@@ -34,6 +34,7 @@ ASSUMED = (
     "huggingface-hub",
     "numpy",
     "numba",
+    "sentencepiece",
 )
 
 PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"

@@ -24,6 +24,8 @@ _FLOATS = torch.float32, torch.float16, torch.bfloat16
 
 
 class Source(Protocol):
+    def names(self) -> list[str]: ...
+
     def has(self, name: str) -> bool: ...
 
     def view(self, name: str, shape: tuple[int, ...]) -> Tensor:
@@ -49,6 +51,9 @@ class Files:
         for shard in sorted(set(self._files.values())):
             if Path(shard).name != shard or not checkpoint.fetch(shard):
                 raise StartupError(f"{checkpoint.name} has no {shard}; restore it")
+
+    def names(self) -> list[str]:
+        return sorted(self._files)
 
     def has(self, name: str) -> bool:
         return name in self._files
@@ -118,6 +123,9 @@ class Dummy:
         self._dtype = dtype
         self._device = device
         self._last: dict[str, Tensor] = {}
+
+    def names(self) -> list[str]:
+        return []
 
     def has(self, name: str) -> bool:
         return False

@@ -5,7 +5,7 @@ the checkpoint's layout, the result is a list of stored rows to read, in the dec
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -17,6 +17,8 @@ from kvmesh.models.checksum import checksum
 from kvmesh.models.families import FAMILIES
 from kvmesh.models.sources import Source
 from kvmesh.shapes import ModelShape, Shard, parameters
+
+_BUFFERS = ".inv_freq", ".attn.bias", ".attention.bias", ".masked_bias"  # stored, but derived
 
 
 class _Part(NamedTuple):
@@ -77,13 +79,30 @@ class Weights:
             self._tables[name] = self._load([self._parts([name], "vocab", "embedding")], "vocab")
         return self._tables[name]
 
+    def unused(self, checksums: Iterable[str]) -> list[str]:
+        """Stored tensors that no rank has read, given the keys of every rank's checksums."""
+        used = {key.split()[0] for key in checksums}
+        if self._shape.tied:
+            used.update(self._names("head", "weight"))
+        return [
+            name
+            for name in self._source.names()
+            if name not in used and not name.endswith(_BUFFERS)
+        ]
+
     def _is_copy(self, name: str, other: str) -> bool:
-        """torch.save writes tied weights under both their names, with one storage."""
-        shape = self._shape.vocab_size, self._shape.embedding_size
-        if not self._source.has(other):
-            return False
-        first, second = self._source.view(name, shape), self._source.view(other, shape)
-        return first.data_ptr() == second.data_ptr()
+        """Tied weights are often stored under both their names."""
+        if name == other or not self._source.has(other):
+            return name == other
+        height, width = shape = self._shape.vocab_size, self._shape.embedding_size
+        step = max(1, self._release_after // width)
+        for row in range(0, height, step):
+            if not torch.equal(
+                *(self._source.view(n, shape)[row : row + step] for n in (name, other))
+            ):
+                return False
+            self._source.release()
+        return True
 
     def _names(self, role: str, kind: str, *indices: int) -> list[str]:
         names = [

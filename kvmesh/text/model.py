@@ -10,6 +10,9 @@ from kvmesh.settings import TextSettings
 from kvmesh.shapes import ModelShape
 from kvmesh.text.tokenizer import Tokenizer
 
+# ChatGLM3 ends its turn by starting the next, and its configs do not say so.
+_TURN_ENDS = {"chatglm": ("<|user|>", "<|observation|>")}
+
 
 @dataclass(frozen=True)
 class TextModel:
@@ -27,14 +30,11 @@ class TextModel:
             log.warning(
                 "%s has no tokenizer: prompts must be token ids, and answers have no text", name
             )
-        elif not eos and tokenizer.eos_token_id is not None:
-            eos = frozenset([tokenizer.eos_token_id])
-        return cls(
-            name,
-            shape.vocab_size,
-            frozenset(i for i in eos if 0 <= i < shape.vocab_size),
-            tokenizer,
-        )
+        else:
+            ends = tokenizer.eos_token_id, *map(tokenizer.find, _TURN_ENDS.get(shape.family, ()))
+            eos = eos.union(token for token in ends if token is not None)
+        known = frozenset(token for token in eos if 0 <= token < shape.vocab_size)
+        return cls(name, shape.vocab_size, known, tokenizer)
 
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token) if self.tokenizer else b""

@@ -91,7 +91,9 @@ class Tokenizer:
                 rule = f"the longest context that is served, {limit} tokens"
                 raise InvalidRequest(f"the prompt exceeds {rule}; shorten it", "prompt")
         if not self._backend:
-            return self._pretrained.encode(text, add_special_tokens=add_special_tokens)
+            # A mask would call its padding code, which in ChatGLM's case predates transformers'.
+            options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False}
+            return self._pretrained.encode(text, **options)
         # Only the batch form releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -109,6 +111,14 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return (self._backend or self._pretrained).decode(ids, skip_special_tokens=False)
+
+    def find(self, piece: str) -> int | None:
+        """The id of the token that is spelled so, if there is one."""
+        try:
+            token = self._pretrained.convert_tokens_to_ids(piece)
+            return token if self._pretrained.convert_ids_to_tokens(token) == piece else None
+        except (LookupError, TypeError, ValueError):
+            return None
 
     def is_special(self, token: int) -> bool:
         return token in self._special

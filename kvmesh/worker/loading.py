@@ -81,6 +81,9 @@ def load(setup: Setup, place: Place) -> Loaded:
     checksums = {
         k: v for part in place.exchange("sums", weights.checksums) for k, v in part.items()
     }
+    if place.rank == 0 and (unused := weights.unused(checksums)):
+        count, first = len(unused), ", ".join(unused[:3])
+        log.warning("config.json has no use for %d stored tensors, such as %s", count, first)
     del source, weights  # and with them the mapped files
     if settings.kernels == "cpu":
         torch.set_num_threads(1)  # its idle threads would spin on the kernels' cores

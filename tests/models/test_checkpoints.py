@@ -6,10 +6,12 @@ import shutil
 import subprocess
 import sys
 
+import huggingface_hub.errors
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import kvmesh
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import StartupError
 from tests.support import families, tiny
@@ -34,7 +36,37 @@ def test_bin_files_load_as_safetensors_do(tmp_path, form):
         torch.save(state, path, _use_new_zipfile_serialization=form == "zip")
     inline = Inline(tmp_path)
     inline.check(judge, PROMPTS, 3)
-    assert form == "sharded" or inline.decoder._head is inline.decoder._embedding
+    assert inline.decoder._head is inline.decoder._embedding
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_tied_head_that_is_stored_too_is_shared_unless_it_differs(tmp_path, differs):
+    path = tiny.save_llama(tmp_path) / "model.safetensors"
+    tensors = load_file(path)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1] *= 1 + 3 * differs
+    save_file(tensors, path)
+    inline = Inline(tmp_path)
+    inline.check(tiny.Judge(tmp_path), PROMPTS, 3)
+    assert (inline.decoder._head is inline.decoder._embedding) != differs
+
+
+def test_tensors_that_the_config_has_no_use_for_are_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("kvmesh.logs.log.propagate", True)
+    families.save("chatglm", tmp_path)
+    kvmesh.LLM(tmp_path, device="cpu").close()
+    assert "no use for" not in caplog.text
+    tiny.edit_json(tmp_path / "config.json", add_qkv_bias=False)
+    kvmesh.LLM(tmp_path, device="cpu").close()
+    assert "no use for 3 stored tensors, such as transformer.encoder.layers.0" in caplog.text
+
+
+def test_a_cache_that_lacks_an_optional_file_opens_offline(tiny_model, monkeypatch):
+    def incomplete(*args, **options):
+        raise huggingface_hub.errors.IncompleteSnapshotError("", snapshot_path=str(tiny_model))
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", incomplete)
+    assert Checkpoint.open("someone/tiny").folder == tiny_model
 
 
 def test_a_bin_file_cannot_run_code(tmp_path):

@@ -154,6 +154,7 @@ def test_keys_that_a_config_leaves_out_have_the_defaults_of_transformers(tmp_pat
         ("qwen3", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ("mixtral", {"num_experts_per_tok": 5}, "more active experts"),
         ("chatglm", {"quantization_bit": 4}, "quantization_bit"),
+        ("chatglm", {"rope_ratio": 16, "seq_length": 32768}, "ChatGLM2-32k"),
         ("chatglm", {"pre_seq_len": 128}, "pre_seq_len"),
     ],
     ids=str,
@@ -163,6 +164,15 @@ def test_an_option_that_is_not_supported_is_refused_by_name(tmp_path, name, chan
     tiny.edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(StartupError, match=message):
         describe(Checkpoint.open(str(tmp_path)))
+
+
+def test_chatglm_can_divide_its_positions_as_the_32k_model_does(tmp_path):
+    rope = {"rope_type": "linear", "factor": 16.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    judge = families.save("chatglm", tmp_path, rope_parameters=rope)
+    tiny.edit_json(
+        tmp_path / "config.json", rope_ratio=..., rope_scaling={"type": "linear", "factor": 16}
+    )
+    Inline(tmp_path).check(judge, PROMPTS, 3)
 
 
 @pytest.mark.slow

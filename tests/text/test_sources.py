@@ -3,12 +3,15 @@
 import json
 
 import pytest
+import sentencepiece
 
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import StartupError
+from kvmesh.models.families import describe
 from kvmesh.settings import TextSettings
+from kvmesh.text.model import TextModel
 from kvmesh.text.tokenizer import Tokenizer
-from tests.support import families
+from tests.support import families, tiny
 
 CHAT = [{"role": "user", "content": "ab"}]
 # As ChatGLM's is: Python, with SentencePiece's spaces and byte pieces.
@@ -17,13 +20,16 @@ from pathlib import Path
 from transformers import PreTrainedTokenizer
 
 Path({marker!r}).touch()
-PIECES = ["▁a", "a", "b", "<0xC3>", "<0xA9>"]
+PIECES = ["▁a", "a", "b", "<0xC3>", "<0xA9>", "<|user|>"]
 
 class Own(PreTrainedTokenizer):
     vocab_size = len(PIECES)
 
     def get_vocab(self):
         return {{piece: index for index, piece in enumerate(PIECES)}}
+
+    def _pad(self, encoded_inputs, max_length=None, padding_strategy=None):
+        return encoded_inputs
 
     def _tokenize(self, text):
         return list(text)
@@ -65,8 +71,36 @@ def test_a_tokenizers_own_code_runs_only_when_it_is_trusted(chatglm, tiny_model)
     assert not (chatglm / "ran").exists()
     tokenizer = load(chatglm, trust_remote_code=True, chat_template="b{{ messages[0].content }}")
     assert tokenizer.encode_chat(CHAT, 100) == [2, 1, 2]
-    spelled = [b" a", b"a", b"b", b"\xc3", b"\xa9", b""]
-    assert [tokenizer.token_bytes(token) for token in range(6)] == spelled
+    spelled = [b" a", b"a", b"b", b"\xc3", b"\xa9", b"<|user|>", b""]
+    assert [tokenizer.token_bytes(token) for token in range(7)] == spelled
+
+
+def test_a_turn_also_ends_at_the_tokenizers_eos_and_at_chatglms_next_role(chatglm, tiny_model):
+    tiny.edit_json(chatglm / "config.json", eos_token_id=9)
+    checkpoint = Checkpoint.open(str(chatglm))
+
+    def ends(**settings):
+        return TextModel.load(
+            checkpoint, describe(checkpoint), "", TextSettings(**settings)
+        ).eos_token_ids
+
+    assert ends(trust_remote_code=True) == {9, 5}
+    assert ends(tokenizer=str(tiny_model)) == {9, 2}
+
+
+def test_a_bare_sentencepiece_model_loads(tmp_path):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["Hello world, and the other worlds"] * 20),
+        model_prefix=str(tmp_path / "tokenizer"),
+        model_type="bpe",
+        vocab_size=290,
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    tokenizer = load(tmp_path)
+    spelled = map(tokenizer.token_bytes, tokenizer.encode("Hello 好 world", False))
+    assert b"".join(spelled).decode() == " Hello 好 world"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

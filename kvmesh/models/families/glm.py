@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from kvmesh.errors import StartupError
 from kvmesh.models.config import Config
 from kvmesh.models.families import llama
 from kvmesh.models.families.family import Family, within
-from kvmesh.shapes import ModelShape, Rotary
+from kvmesh.shapes import ModelShape
 
 
 def _glm(config: Config, shape: ModelShape) -> ModelShape:
@@ -19,14 +20,21 @@ def _chatglm(config: Config, shape: ModelShape) -> ModelShape:
     config.choice("pre_seq_len", 0)  # a learned prefix
     config.choice("position_encoding_2d", None)  # the first ChatGLM
     grouped, biased = config.flag("multi_query_attention"), config.flag("add_bias_linear")
-    head_size = config.count("kv_channels", 128)
+    head_size, ratio = config.count("kv_channels", 128), config.number("rope_ratio", 1)
+    # The same key multiplies the base in ChatGLM3, and divides positions in ChatGLM2-32k.
+    if (ratio, shape.max_positions) == (16, 32768):
+        raise StartupError(
+            "config.json has rope_ratio=16 as ChatGLM2-32k does, where it means another thing than "
+            'in ChatGLM3; for that model, replace it with "rope_scaling": {"type": "linear", '
+            '"factor": 16}'
+        )
     return replace(
         shape,
         vocab_size=config.count("padded_vocab_size"),
         kv_heads=config.count("multi_query_group_num", 1) if grouped else shape.heads,
         head_size=head_size,
         tied=False,
-        rotary=Rotary(head_size // 2, 10000 * config.number("rope_ratio", 1), interleaved=True),
+        rotary=replace(config.rotary(head_size, 0.5), theta=10000 * ratio, interleaved=True),
         layer_norm=not config.flag("rmsnorm", True),
         final_norm=config.flag("post_layer_norm", True),
         qkv_bias=biased or config.flag("add_qkv_bias"),

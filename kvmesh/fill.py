@@ -18,6 +18,7 @@ class Destination:
     key: int  # its name for the fill
     layout: Layout
     link_addresses: tuple[str, ...]  # by rank
+    start: int = 0  # it has the tokens before this
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Fill:
     end: int
     blocks: tuple[int, ...]
     destination: Destination | None  # None on the side that receives
+    cached: int = 0  # the sender has the tokens before this already
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,4 @@ class LinkRate(Struct, frozen=True, tag=True, array_like=True):
     ranks: str  # the sender's and the receiver's, such as 0-1
     transport: str
     bytes_per_second: float
+    token_bytes: int  # that the receiving rank holds for each token

@@ -25,6 +25,7 @@ class WorkerMetrics(_Metrics):
         self.prompt_tokens = counter(
             "prompt_tokens_computed", "Prompt tokens run through the model"
         )
+        self.cached_tokens = counter("prompt_tokens_cached", "Prompt tokens found in the cache")
         self.generated_tokens = counter("tokens_generated", "Tokens sampled and kept")
         self.preemptions = counter("preemptions", "Requests that gave up their blocks to others")
         self.sent_bytes = counter("kv_sent_bytes", "KV sent, over all ranks")

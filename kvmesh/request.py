@@ -81,3 +81,4 @@ class Output(NamedTuple):
     tokens: tuple[Token, ...] = ()
     finish_reason: FinishReason | None = None
     error: str = ""
+    cached_tokens: int = 0  # of the prompt

@@ -113,6 +113,12 @@ class EngineSettings(Settings):
         low=1,
         per_pool=True,
     )
+    max_local_prefill_tokens: int | None = setting(
+        None,
+        "Most prompt tokens in a step while streams are live. By default 32 on a CPU, 512 on a GPU.",
+        low=1,
+    )
+    no_enable_prefix_caching: bool = setting(False, "Keep no KV once its request has ended.")
     gpu_memory_utilization: float = setting(
         0.9, "Share of each GPU's memory to use.", low=0.01, high=1, per_pool=True
     )
@@ -153,7 +159,12 @@ class RouterSettings(Settings):
     grpc_port: int = setting(50051, "Port of the gRPC API.", low=1, high=65535)
     served_model_name: str | None = setting(None, "The model's name in the API. By default MODEL.")
     remote_prefill_min_tokens: int = setting(
-        0, "Shorter prompts are prefilled by the decode worker; 0 always hands off.", low=0
+        32, "Fewer uncached tokens are prefilled in place; 0 always hands off.", low=0
+    )
+    placement: str = setting(
+        "cache-aware",
+        "How to choose a decode worker; round-robin is a baseline for benchmarks.",
+        choices=("cache-aware", "round-robin"),
     )
 
     def check_ports(self) -> None:
@@ -164,9 +175,11 @@ class RouterSettings(Settings):
 
 @dataclass(frozen=True)
 class DiscoverySettings(Settings):
-    prefill_workers: str = setting("", "HOST:PORT of each prefill worker, with commas.")
+    prefill_workers: str = setting(
+        "", "HOST:PORT of prefill workers, with commas. A DNS name may stand for many."
+    )
     decode_workers: str = setting(
-        "127.0.0.1:50071", "HOST:PORT of each decode worker, with commas."
+        "127.0.0.1:50071", "HOST:PORT of decode workers, in the same way."
     )
     wait_for_workers: bool = setting(False, "Serve only once every worker has been ready.")
 

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from kvmesh.cli import chat, convert, doctor, generate, router, serve, status, worker
+from kvmesh.cli import chat, convert, doctor, generate, router, serve, set_role, status, worker
 from kvmesh.cli.options import command, ignore_service_links
 from kvmesh.cli.supervision import report_error
 from kvmesh.errors import CommandError
@@ -25,6 +25,7 @@ for _function in (
     generate.generate,
     chat.chat,
     status.status,
+    set_role.set_role,
     convert.convert,
     doctor.doctor,
 ):
@@ -51,5 +52,9 @@ def main() -> NoReturn:
 
 
 def _named_command() -> str:
-    names = [info.callback.__name__ for info in app.registered_commands if info.callback]
+    names = [
+        info.callback.__name__.replace("_", "-")
+        for info in app.registered_commands
+        if info.callback
+    ]
     return f"{sys.argv[1]} " if sys.argv[1] in names else ""

@@ -40,7 +40,7 @@ def allot(
     memory = max(machine.free_memory() - _ROUTER_BYTES, machine.GIB // 100) / ranks / machine.GIB
     allotments = []
     for role, engine in replicas:
-        peers = sum(other.layout.ranks for pool, other in replicas if pool != role)
+        peers = ranks - engine.layout.ranks  # of either pool, since roles can change
         own_links = links if links.max_links is not None else replace(links, max_links=peers)
         plan = Plan.make(shape, engine, own_links.max_links or 0)
         plan.check_transport(links.transport)

@@ -24,6 +24,11 @@ class Remote:
         with self._errors():
             return AdminStub(self._channel).GetStatus(admin_pb2.GetStatusRequest(), _CALL_SECONDS)
 
+    def set_role(self, worker: str, role: str) -> admin_pb2.WorkerStatus:
+        with self._errors():
+            request = admin_pb2.SetRoleRequest(worker=worker, role=f"ROLE_{role.upper()}")
+            return AdminStub(self._channel).SetRole(request, 2 * _CALL_SECONDS).worker
+
     def model(self) -> inference_pb2.GetModelResponse:
         with self._errors():
             request = inference_pb2.GetModelRequest()

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from kvmesh.engine.handle import EngineHandle
-from kvmesh.fill import Identity
+from kvmesh.fill import Fill, Identity
 from kvmesh.network import MESH_GRPC_OPTIONS, join_address, own_host_towards, split_address
 from kvmesh.request import Request
 from kvmesh.v1.worker_pb2 import PrefillRequest
@@ -19,14 +19,14 @@ CONFIRM_SECONDS = 10.0  # from the last piece sent to its arrival
 
 
 async def hold_lease(
-    handle: EngineHandle, key: int, request: Request, address: str, filled: asyncio.Event
+    handle: EngineHandle, fill: Fill, request: Request, address: str, filled: asyncio.Event
 ) -> None:
     """Whatever happens here, the fill ends, and so the request goes on."""
     reason = "the lease ended"
     try:
         async with grpc.aio.insecure_channel(address, MESH_GRPC_OPTIONS) as channel:
             host = await asyncio.to_thread(own_host_towards, split_address(address)[0])
-            await _follow(WorkerStub(channel).Prefill(_call(handle.identity, key, request, host)))
+            await _follow(WorkerStub(channel).Prefill(_call(handle.identity, fill, request, host)))
         await asyncio.wait_for(filled.wait(), CONFIRM_SECONDS)
     except grpc.aio.AioRpcError as error:
         reason = f"{address}: {error.details()}"
@@ -36,7 +36,7 @@ async def hold_lease(
         reason = f"{address}: {error}"
     finally:
         if not filled.is_set():
-            handle.engine.drop_fill(key, reason)
+            handle.engine.drop_fill(fill.key, reason)
 
 
 async def _follow(call: Any) -> None:
@@ -48,14 +48,15 @@ async def _follow(call: Any) -> None:
             raise TimeoutError
 
 
-def _call(identity: Identity, key: int, request: Request, own_host: str) -> PrefillRequest:
+def _call(identity: Identity, fill: Fill, request: Request, own_host: str) -> PrefillRequest:
     return PrefillRequest(
         request_id=request.id,
         fingerprint=identity.fingerprint,
-        tokens=request.prompt[:-1],
+        tokens=request.prompt[: fill.end],
         cache_salt=request.cache_salt,
         worker_id=identity.worker_id,
-        fill=key,
+        fill=fill.key,
+        start=fill.start,
         tp=identity.layout.tp,
         pp=identity.layout.pp,
         link_addresses=[join_address(host or own_host, port) for host, port in identity.links],

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvmesh.decode.lease import hold_lease
-from kvmesh.engine.commands import FillBegan
 from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import Event
 from kvmesh.errors import InvalidRequest, RequestError, Unavailable
-from kvmesh.fill import FillResult
+from kvmesh.fill import Fill, FillResult
 from kvmesh.logs import log
 from kvmesh.request import Output, Request, SamplingParams
 from kvmesh.v1 import inference_pb2, worker_pb2
@@ -53,7 +52,7 @@ class Session:
     def start(self, start: worker_pb2.Start, handle: EngineHandle | None) -> None:
         try:
             if handle is None:
-                raise Unavailable("this worker is not a ready decode worker")
+                raise Unavailable("this worker is not ready")
             if start.number in self._jobs:
                 raise InvalidRequest(f"request number {start.number} is in use")
             job = _Job(handle, _request(start), start.prefill_address)
@@ -75,8 +74,8 @@ class Session:
     def _on_event(self, number: int, job: _Job, event: Event) -> None:
         if isinstance(event, Output):
             self._on_output(number, event)
-        elif isinstance(event, FillBegan):
-            lease = hold_lease(job.handle, job.key, job.request, job.prefill_address, job.filled)
+        elif isinstance(event, Fill):
+            lease = hold_lease(job.handle, event, job.request, job.prefill_address, job.filled)
             job.lease = asyncio.create_task(lease)
             self._leases.add(job.lease)
             job.lease.add_done_callback(self._leases.discard)
@@ -91,7 +90,9 @@ class Session:
             self._fail(number, RequestError(output.error))
             return
         sent = self._response.outputs.add(
-            number=number, finish_reason=_FINISH_REASONS[output.finish_reason]
+            number=number,
+            finish_reason=_FINISH_REASONS[output.finish_reason],
+            cached_tokens=output.cached_tokens,
         )
         for token in output.tokens:
             sent.token_ids.append(token.id)

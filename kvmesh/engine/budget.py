@@ -68,6 +68,12 @@ class Plan:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most, 64)]
         return [size for size in sizes if size < most] + [most]
 
+    @property
+    def live_prompt_tokens(self) -> int:
+        return self.settings.max_local_prefill_tokens or (
+            512 if self.settings.device == "cuda" else 32
+        )
+
     def check_transport(self, transport: str) -> None:
         if transport == "nccl" and self.settings.device != "cuda":
             raise StartupError("--transport nccl needs GPUs; use --transport auto, gloo or grpc")

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from kvmesh.engine.loop import Engine, Event
+from kvmesh.engine.loop import CacheChanges, Engine, Event
 from kvmesh.fill import Destination, Identity
 from kvmesh.request import Request
 
@@ -37,5 +37,5 @@ class EngineHandle:
 
     def dispatch(self, events: list[Event]) -> None:
         for event in events:
-            if listener := self._listeners.get(event.key):
+            if not isinstance(event, CacheChanges) and (listener := self._listeners.get(event.key)):
                 listener(event)

@@ -2,6 +2,7 @@
 
 import math
 import queue
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,20 +29,32 @@ from kvmesh.scheduler.scheduler import Scheduler
 from kvmesh.scheduler.sequence import Chunk, Sequence
 
 MAX_WAITING = 4096
+_RATED_TOKENS = 16  # in a step whose time says something about the rate of prefill
 
-Event = Output | FillBegan | FillResult  # those of a fill come once every rank has reported
+
+class CacheChanges(NamedTuple):
+    held: dict[bytes, bool]  # by block name
+
+
+# A `Fill` says that every rank is ready for it, and a `FillResult` that every rank is done with it.
+Event = Output | Fill | FillResult | CacheChanges
 
 
 class Load(NamedTuple):
     running: int = 0
     waiting: int = 0
     blocks_used: int = 0
+    blocks_cached: int = 0
+    queued_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
 
 @dataclass
 class _StepInFlight:
     step: Step
     chunks: list[Chunk]
+    sent: float = field(default_factory=time.monotonic)
     reports: int = 0
     samples: Samples | None = None
 
@@ -49,6 +62,7 @@ class _StepInFlight:
 @dataclass
 class _OpenFill:
     sequence: Sequence
+    fill: Fill
     began: int = 0
     results: list[FillResult] = field(default_factory=list)
 
@@ -68,6 +82,7 @@ class Engine:
         self, scheduler: Scheduler, packer: Packer, ranks: Ranks, metrics: WorkerMetrics
     ) -> None:
         self.load = Load()
+        self.prefill_rate = 0.0  # tokens a second, as a moving average
         self._scheduler = scheduler
         self._packer = packer
         self._ranks = ranks
@@ -79,6 +94,7 @@ class Engine:
         self._steps: deque[_StepInFlight] = deque()
         self._beginning = 0
         self._number = 0
+        self._committed = 0.0  # when the last step was
         self._events: list[Event] = []
 
     @property
@@ -117,7 +133,7 @@ class Engine:
             chunks = scheduler.schedule()
         if preempted := scheduler.preemptions - preemptions:
             self._metrics.preemptions.inc(preempted)
-        self.load = Load(len(scheduler.running), len(scheduler.waiting), scheduler.pages.used)
+        self._take_stock(chunks)
         events, self._events = self._events, []
         if events:
             publish(events)
@@ -132,6 +148,23 @@ class Engine:
                 return
             news()
 
+    def _take_stock(self, chunks: list[Chunk]) -> None:
+        scheduler, pages = self._scheduler, self._scheduler.pages
+        if hits := scheduler.cached_tokens - self.load.cached_tokens:
+            self._metrics.cached_tokens.inc(hits)
+        self.load = Load(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            pages.used,
+            pages.cached,
+            scheduler.queued_tokens() + sum(chunk.end - chunk.start - 1 for chunk in chunks),
+            scheduler.prompt_tokens,
+            scheduler.cached_tokens,
+        )
+        if pages.changes:
+            self._events.append(CacheChanges(pages.changes))
+            pages.changes = {}
+
     def _add(self, sequence: Sequence, destination: Destination | None) -> None:
         self._sequences[sequence.key] = sequence
         if destination:
@@ -145,10 +178,13 @@ class Engine:
             self._drop_fill(key, "the request was cancelled")
 
     def _begin_fill(self, sequence: Sequence) -> None:
-        self._fills[sequence.key] = _OpenFill(sequence)
+        to = self._destinations.pop(sequence.key, None)
+        start = to.start if to else sequence.computed
+        fill = Fill(
+            sequence.key, start, sequence.fill_end, tuple(sequence.blocks), to, sequence.computed
+        )
+        self._fills[sequence.key] = _OpenFill(sequence, fill)
         self._beginning += 1
-        destination = self._destinations.pop(sequence.key, None)
-        fill = Fill(sequence.key, 0, sequence.fill_end, tuple(sequence.blocks), destination)
         self._ranks.send(BeginFill(fill))
 
     def _drop_fill(self, key: int, reason: str) -> None:
@@ -166,7 +202,7 @@ class Engine:
             self._fills[report.key].began += 1
             if self._fills[report.key].began == self._ranks.count:
                 self._beginning -= 1
-                self._events.append(report)
+                self._events.append(self._fills[report.key].fill)
         elif isinstance(report, FillEnded):
             self._on_fill_result(report.result)
 
@@ -206,11 +242,18 @@ class Engine:
                 if token.top:
                     token = token._replace(top=token.top[: sequence.sampling.top_logprobs])
                 reason = self._scheduler.commit(chunk, token.id)
-                self._events.append(Output(sequence.key, (token,), reason))
+                self._events.append(
+                    Output(sequence.key, (token,), reason, "", sequence.cached_tokens or 0)
+                )
                 if reason:
                     del self._sequences[sequence.key]
         self._metrics.prompt_tokens.inc(prompt_tokens)
         self._metrics.generated_tokens.inc(generated)
+        now = time.monotonic()
+        if prompt_tokens >= _RATED_TOKENS:
+            rate = flight.step.shape.rows / max(now - max(flight.sent, self._committed), 1e-6)
+            self.prefill_rate += (rate - self.prefill_rate) * (0.25 if self.prefill_rate else 1)
+        self._committed = now
 
 
 def _tokens(step: Step, samples: Samples) -> list[Token]:

@@ -16,7 +16,7 @@ class Exporter:
         self._options = options
         self._pages = options.pages
         self._links: dict[tuple[str, int], Sender] = {}  # by worker and rank, least recent first
-        self._fills: dict[int, list[tuple[int, Route, Sender]]] = {}
+        self._fills: dict[int, list[tuple[Destination, Route, Sender]]] = {}
 
     def begin(self, fill: Fill, to: Destination) -> None:
         self._fills = {key: self._fills[key] for key in filter(self._pages.is_open, self._fills)}
@@ -29,15 +29,18 @@ class Exporter:
             if link is None:
                 self._pages.fail(fill.key, "every link is in use; raise --max-links")
                 return
-            self._fills[fill.key].append((to.key, route, link))
+            self._fills[fill.key].append((to, route, link))
+        for layer in self._pages.shard.layers:
+            self.on_kv(((fill.key, 0, fill.cached),), layer)
 
     def on_kv(self, exports: tuple[tuple[int, int, int], ...], layer: int) -> None:
         written = Mark(self._pages.device)
         for key, start, end in exports:
-            for remote_key, route, link in self._fills[key] if self._pages.is_open(key) else ():
-                if layer in route.layers:
-                    piece = Piece(range(start, end), range(layer, layer + 1), route.heads)
-                    link.send(Parcel(key, remote_key, piece, written))
+            for to, route, link in self._fills[key] if self._pages.is_open(key) else ():
+                tokens = range(max(start, to.start), end)
+                if tokens and layer in route.layers:
+                    piece = Piece(tokens, range(layer, layer + 1), route.heads)
+                    link.send(Parcel(key, to.key, piece, written))
 
     def close(self) -> None:
         for link in self._links.values():

@@ -46,9 +46,11 @@ def _destination(call: PrefillRequest, shape: ModelShape) -> Destination:
     try:
         if call.pp < 1 or len(call.link_addresses) != layout.ranks:
             raise ValueError("each rank needs one link address")
+        if not 0 <= call.start < len(call.tokens):
+            raise ValueError("it wants no token of the prompt")
         layout.check(shape)
         for address in call.link_addresses:
             split_address(address)
     except (StartupError, ValueError) as error:
         raise InvalidRequest(f"bad destination: {error}") from None
-    return Destination(call.worker_id, call.fill, layout, tuple(call.link_addresses))
+    return Destination(call.worker_id, call.fill, layout, tuple(call.link_addresses), call.start)

@@ -3,11 +3,16 @@
 import asyncio
 import itertools
 from collections.abc import Callable
+from functools import cached_property
 
 import grpc
 
+from kvmesh.blocks import split_names
+from kvmesh.errors import Unavailable
 from kvmesh.logs import log
 from kvmesh.network import MESH_GRPC_OPTIONS, join_address, split_address
+from kvmesh.router.index import BlockIndex
+from kvmesh.router.placement import Candidate
 from kvmesh.v1 import admin_pb2, worker_pb2
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 
@@ -21,12 +26,17 @@ Outputs = asyncio.Queue[worker_pb2.Output]
 class Connection:
     """It dials again for as long as it runs, so a restarted worker rejoins by itself."""
 
-    def __init__(self, address: str, role: str, digest: str, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, address: str, role: str, digest: str, index: BlockIndex, changed: Callable[[], None]
+    ) -> None:
         self.address = address
         self.beat = worker_pb2.Heartbeat()
         self.beat.status.MergeFrom(admin_pb2.WorkerStatus(id=address, role=f"ROLE_{role.upper()}"))
         self.state = admin_pb2.WORKER_STATE_STARTING
-        self.prefills: set[str] = set()  # requests that it prefills and that have no token yet
+        self.leaving = False  # its pool no longer lists it
+        self._prompts: dict[str, int] = {}  # tokens placed here, by request with no token yet
+        self._recent = 0
+        self._index = index
         self._digest = digest
         self._changed = changed
         self._numbers = itertools.count(1)
@@ -34,6 +44,7 @@ class Connection:
         self._outbox = worker_pb2.SessionRequest()
         self._has_mail = asyncio.Event()
         self._heard = False
+        self._load_at_beat = self._others_tokens = 0
 
     @property
     def role(self) -> str:
@@ -41,14 +52,57 @@ class Connection:
 
     @property
     def ready(self) -> bool:
-        return self.state == admin_pb2.WORKER_STATE_READY
+        return self.state == admin_pb2.WORKER_STATE_READY and not self.leaving
 
     @property
-    def load(self) -> int:
+    def own_load(self) -> int:
+        return max(len(self._requests), len(self._prompts))
+
+    @cached_property
+    def candidate(self) -> Candidate:
         """The heartbeat knows of other routers' requests, and this router of its newest."""
-        status = self.beat.status
-        own = len(self._requests) + len(self.prefills)
-        return max(own, status.requests_running + status.requests_waiting)
+        beat, status, rates = self.beat, self.beat.status, dict[str, float]()
+        for link in beat.links:
+            rates[link.source] = min(link.rate, rates.get(link.source, link.rate))
+        others = max(0, status.requests_running + status.requests_waiting - self._load_at_beat)
+        return Candidate(
+            id=status.id,
+            address=self.address,
+            role=self.role,
+            fingerprint=beat.fingerprint,
+            max_length=beat.max_length,
+            free_tokens=(status.blocks_total - 1 - status.blocks_used) * beat.block_size,
+            load=self.own_load + others,
+            recent=self._recent,
+            queued_tokens=sum(self._prompts.values()) + self._others_tokens,
+            prefill_rate=beat.prefill_rate,
+            link_rates=rates,
+        )
+
+    def count_recent(self, change: int) -> None:
+        self._recent += change
+        self._outdate()
+
+    def expect_prompt(self, request_id: str, tokens: int) -> None:
+        """Count work that its heartbeats do not show yet, until the request's first token."""
+        self._prompts[request_id] = tokens
+        self._outdate()
+
+    def forget_prompt(self, request_id: str) -> None:
+        if self._prompts.pop(request_id, None) is not None:
+            self._outdate()
+
+    async def set_role(self, role: admin_pb2.Role) -> None:
+        async with grpc.aio.insecure_channel(self.address, MESH_GRPC_OPTIONS) as channel:
+            try:
+                await WorkerStub(channel).Assign(
+                    worker_pb2.AssignRequest(role=role), timeout=SILENCE_SECONDS
+                )
+            except grpc.aio.AioRpcError as error:
+                raise Unavailable(f"{self.address} did not answer: {error.details()}") from None
+        self.beat.status.role = role
+        self._outdate()
+        self._changed()
 
     def status(self) -> admin_pb2.WorkerStatus:
         status = admin_pb2.WorkerStatus()
@@ -64,12 +118,14 @@ class Connection:
     def start(self, start: worker_pb2.Start) -> tuple[int, Outputs]:
         start.number = number = next(self._numbers)
         self._requests[number] = outputs = Outputs()
+        self._outdate()
         self._outbox.starts.append(start)
         self._has_mail.set()
         return number, outputs
 
     def cancel(self, number: int) -> None:
         """Nothing happens if the request has ended."""
+        self._outdate()
         if self._requests.pop(number, None):
             self._outbox.cancels.append(number)
             self._has_mail.set()
@@ -93,6 +149,9 @@ class Connection:
         try:
             async for response in call:
                 self._heard = True
+                if response.stored or response.evicted:
+                    stored, evicted = split_names(response.stored), split_names(response.evicted)
+                    self._index.update(self.address, stored, evicted)
                 for output in response.outputs:
                     if outputs := self._requests.get(output.number):
                         outputs.put_nowait(output)
@@ -124,7 +183,12 @@ class Connection:
         return f"it was silent for {SILENCE_SECONDS} s"
 
     def _on_heartbeat(self, beat: worker_pb2.Heartbeat) -> None:
-        self.beat, state = beat, beat.status.state
+        role, self.beat, state = self.role, beat, beat.status.state
+        self._load_at_beat = self.own_load
+        self._others_tokens = max(0, beat.queued_tokens - sum(self._prompts.values()))
+        self._outdate()
+        if role != self.role:
+            self._changed()
         if beat.model_digest != self._digest:
             state = admin_pb2.WORKER_STATE_MISMATCHED
             if state != self.state:
@@ -139,8 +203,12 @@ class Connection:
             outputs.put_nowait(worker_pb2.Output(error=error, error_code="UNAVAILABLE"))
         self._requests.clear()
         self._outbox.Clear()
+        self._index.forget(self.address)  # the next session starts with the whole cache
         if self.beat.status.pid:
             self._become(admin_pb2.WORKER_STATE_LOST)
+
+    def _outdate(self) -> None:
+        self.__dict__.pop("candidate", None)
 
     def _become(self, state: admin_pb2.WorkerState) -> None:
         if state != self.state:

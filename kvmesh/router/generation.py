@@ -7,19 +7,20 @@ from contextlib import aclosing
 
 from kvmesh.errors import RequestError, Unavailable
 from kvmesh.metrics import RouterMetrics
-from kvmesh.router.dispatch import dispatch
+from kvmesh.router.dispatch import Dispatcher
 from kvmesh.router.pools import Pools
+from kvmesh.settings import RouterSettings
 from kvmesh.text.answer import Answer, Delta
 from kvmesh.text.ask import Accepted, Ask
 from kvmesh.text.model import TextModel
 
 
 class Generator:
-    def __init__(self, model: TextModel, pools: Pools, remote_min_tokens: int) -> None:
+    def __init__(self, model: TextModel, pools: Pools, settings: RouterSettings) -> None:
         self.model = model
         self.pools = pools
         self.metrics = RouterMetrics()
-        self._remote_min_tokens = remote_min_tokens
+        self._dispatcher = Dispatcher(pools, settings)
 
     async def accept(self, ask: Ask) -> Accepted:
         """On a thread, so that tokenizing a long prompt stalls no stream."""
@@ -33,14 +34,15 @@ class Generator:
         metrics.active.inc()
         metrics.prompt_tokens.inc(len(accepted.request.prompt))
         answer = Answer(self.model, accepted.stop)
-        tokens = dispatch(self.pools, accepted.request, accepted.sampling, self._remote_min_tokens)
+        tokens = self._dispatcher.run(accepted.request, accepted.sampling)
         try:
             async with aclosing(tokens):
-                async for token, reason in tokens:
+                async for token, reason, cached_tokens in tokens:
                     if began:
                         metrics.first_token.observe(time.monotonic() - began)
                         began = 0
                     metrics.output_tokens.inc()
+                    accepted.usage.cached_tokens = cached_tokens
                     delta = answer.add(token, reason)
                     outcome = delta.finish_reason or outcome
                     yield delta

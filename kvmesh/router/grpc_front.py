@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 
 import grpc
 
-from kvmesh.errors import RequestError
+from kvmesh.errors import InvalidRequest, RequestError
 from kvmesh.request import Token
 from kvmesh.router.generation import Generator
 from kvmesh.text.ask import SAMPLING_FIELDS, Ask
@@ -43,6 +43,7 @@ class GrpcFront:
                         response.finish_reason = _FINISH_REASONS[reason]
                         response.usage.prompt_tokens = len(accepted.request.prompt)
                         response.usage.completion_tokens = count
+                        response.usage.cached_tokens = accepted.usage.cached_tokens
                     await context.write(response)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -74,8 +75,16 @@ class GrpcFront:
         self, request: admin_pb2.GetStatusRequest, context: Context
     ) -> admin_pb2.GetStatusResponse:
         pools = self._generator.pools
-        workers = [worker.status() for worker in pools.workers.values()]
-        return admin_pb2.GetStatusResponse(workers=workers, guarantee=pools.guarantee())
+        return admin_pb2.GetStatusResponse(workers=pools.statuses(), guarantee=pools.guarantee())
+
+    async def SetRole(
+        self, request: admin_pb2.SetRoleRequest, context: Context
+    ) -> admin_pb2.SetRoleResponse:
+        async with _errors_as_status(context):
+            if request.role not in (admin_pb2.ROLE_PREFILL, admin_pb2.ROLE_DECODE):
+                raise InvalidRequest("role must be ROLE_PREFILL or ROLE_DECODE")
+            worker = await self._generator.pools.set_role(request.worker, request.role)
+            return admin_pb2.SetRoleResponse(worker=worker)
 
     def _logprobs(self, token: Token) -> pb.Logprobs:
         chosen, *top = (

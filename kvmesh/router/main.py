@@ -42,7 +42,7 @@ def run_router(
     shape = describe(checkpoint)
     model = TextModel.load(checkpoint, shape, settings.served_model_name or name, text)
     pools = Pools(roles, shape.digest(), discovery.wait_for_workers)
-    uvloop.run(_serve(Generator(model, pools, settings.remote_prefill_min_tokens), settings))
+    uvloop.run(_serve(Generator(model, pools, settings), settings))
 
 
 async def _serve(generator: Generator, settings: RouterSettings) -> None:
@@ -64,10 +64,8 @@ async def _serve(generator: Generator, settings: RouterSettings) -> None:
         ws="none",
         timeout_keep_alive=120,
     )
-    jobs = [_HttpServer(config).serve([listener]), _report_health(pools, server)]
-    tasks = [
-        asyncio.create_task(job) for job in (*jobs, *(w.run() for w in pools.workers.values()))
-    ]
+    jobs = [_HttpServer(config).serve([listener]), _report_health(pools, server), pools.run()]
+    tasks = list(map(asyncio.create_task, jobs))
 
     def on_end(task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):

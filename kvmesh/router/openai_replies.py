@@ -30,6 +30,7 @@ class Reply(ABC):
     def __init__(self, model: TextModel, body: Body, accepted: Accepted, logprobs: bool) -> None:
         self._model = model
         self._body = body
+        self._accepted = accepted
         self._prompt = accepted.request.prompt
         self._wants_logprobs = logprobs
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -74,6 +75,7 @@ class Reply(ABC):
             "prompt_tokens": len(self._prompt),
             "completion_tokens": self._tokens,
             "total_tokens": len(self._prompt) + self._tokens,
+            "prompt_tokens_details": {"cached_tokens": self._accepted.usage.cached_tokens},
         }
 
     def _spell(self, token: int) -> str:

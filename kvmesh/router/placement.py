@@ -3,10 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-_SLOW = 4  # times slower than the best link; less than that may be noise in the measurement
+# What a worker's other work counts for against a cache hit, in prompt tokens.
+_PER_LIVE_REQUEST = 16
+_PER_RECENT_REQUEST = 8
+_DEFAULT_RATE = 1000.0  # tokens a second, until some worker has been measured
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Candidate:
     """A ready worker."""
 
@@ -15,8 +18,19 @@ class Candidate:
     role: str
     fingerprint: str
     max_length: int
-    load: int  # requests that it is running or has queued
-    link_rates: Mapping[str, float] = field(default_factory=dict)  # measured, by sender's id
+    free_tokens: int  # room in its cache
+    load: int = 0  # requests that it is running or has queued
+    recent: int = 0  # its share of the router's latest placements, which average 16
+    queued_tokens: int = 0  # of prompts that it has yet to compute
+    prefill_rate: float = 0  # tokens a second, or 0 if not measured yet
+    link_rates: Mapping[str, float] = field(default_factory=dict)  # the same, by sender's id
+
+
+@dataclass(frozen=True)
+class Demand:
+    prompt_length: int
+    max_tokens: int
+    cached: Mapping[str, int] = field(default_factory=dict)  # tokens of the prompt, by address
 
 
 @dataclass(frozen=True)
@@ -25,26 +39,63 @@ class Placement:
     prefill: str = ""  # empty to compute the prompt in place
 
 
-def place(
-    workers: Sequence[Candidate], prompt_length: int, max_tokens: int, remote_min_tokens: int
-) -> Placement | None:
-    """The least loaded decode worker that fits, and a prefill worker that it can pair with."""
-    decodes = _fitting(workers, "decode", prompt_length + max_tokens)
-    if not decodes:
+def place(workers: Sequence[Candidate], demand: Demand, remote_min_tokens: int) -> Placement | None:
+    decode = _choose_decode(workers, demand)
+    if decode is None:
         return None
-    decode = min(decodes, key=lambda worker: worker.load)
-    peers = _fitting(workers, "prefill", prompt_length - 1)
-    peers = [worker for worker in peers if worker.fingerprint == decode.fingerprint]
-    if not peers or prompt_length < max(2, remote_min_tokens):  # the last token never moves
+    missing = demand.prompt_length - demand.cached.get(decode.address, 0)
+    if missing < max(2, remote_min_tokens):  # the last token never moves
         return Placement(decode.address)
-    best = max(decode.link_rates.values(), default=1)
+    prefill, remote = _choose_prefill(workers, demand, decode, missing)
+    if prefill is None:
+        return Placement(decode.address)
+    # In place, the prompt delays itself, each live stream, and one stream that may yet come.
+    rate = decode.prefill_rate or prefill.prefill_rate or _DEFAULT_RATE
+    local = (decode.queued_tokens + missing * (2 + decode.load)) / rate
+    return Placement(
+        decode.address, prefill.address if remote <= local or not remote_min_tokens else ""
+    )
 
-    def cost(worker: Candidate) -> float:
-        """A link that is yet to be made counts as fast, so that it gets tried."""
-        return (worker.load + 1) * max(1, best / _SLOW / decode.link_rates.get(worker.id, best))
 
-    return Placement(decode.address, min(peers, key=cost).address)
+def _choose_decode(workers: Sequence[Candidate], demand: Demand) -> Candidate | None:
+    length, cached = demand.prompt_length, demand.cached
+    total = length + demand.max_tokens
+    fitting = [w for w in workers if w.role == "decode" and w.max_length >= total]
+    if not fitting:
+        return None
+    # No hit is worth joining a crowd: past this load, a popular prefix spreads to other workers.
+    crowded = 1.25 * sum([w.load for w in fitting]) / len(fitting) + 2
+    best, lowest = None, 0
+    for worker in fitting:
+        if worker.load < crowded:
+            missing = length - cached.get(worker.address, 0)
+            cost = missing + worker.queued_tokens
+            cost += _PER_LIVE_REQUEST * worker.load + _PER_RECENT_REQUEST * worker.recent
+            if missing > worker.free_tokens:  # it would wait for others to finish
+                cost += length + missing - worker.free_tokens
+            if best is None or cost < lowest:
+                best, lowest = worker, cost
+    return best
 
 
-def _fitting(workers: Sequence[Candidate], role: str, length: int) -> list[Candidate]:
-    return [worker for worker in workers if worker.role == role and worker.max_length >= length]
+def _choose_prefill(
+    workers: Sequence[Candidate], demand: Demand, decode: Candidate, missing: int
+) -> tuple[Candidate | None, float]:
+    """The worker that would have the KV in place soonest, and in how many seconds."""
+    best, soonest = None, 0.0
+    length, cached, links = demand.prompt_length, demand.cached, decode.link_rates
+    fingerprint, usual_rate = decode.fingerprint, decode.prefill_rate or _DEFAULT_RATE
+    for worker in workers:
+        if (
+            worker.role == "prefill"
+            and worker.fingerprint == fingerprint
+            and worker.max_length >= length - 1
+        ):
+            # It must compute every earlier token that it lacks, however few it sends.
+            work = worker.queued_tokens + length - cached.get(worker.address, 0) + worker.recent
+            seconds = work / (worker.prefill_rate or usual_rate)
+            if worker.id in links:  # sending overlaps computing; a new link is given its chance
+                seconds = max(seconds, missing / links[worker.id])
+            if best is None or seconds < soonest:
+                best, soonest = worker, seconds
+    return best, soonest

@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass
 from operator import attrgetter
 
+from kvmesh.blocks import block_names, root_name
 from kvmesh.request import FinishReason
 from kvmesh.scheduler.pages import PagePool
 from kvmesh.scheduler.sequence import Chunk, Sequence
@@ -23,6 +24,8 @@ class Limits:
     stages: int = 1
     micro_batch_size: int | None = None
     look_ahead: bool = False  # a step may use a token that the step before it has yet to report
+    live_prompt_tokens: int = 2**31  # in one step, while some sequence is generating
+    model_digest: str = ""  # that block names start from; with none, nothing is cached
 
     @property
     def steps_in_flight(self) -> int:
@@ -38,23 +41,36 @@ class Scheduler:
         self.pages = PagePool(limits.blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # all that hold blocks, oldest first
-        self.preemptions = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
         self._turns = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def admit(self) -> list[Sequence]:
-        """Give waiting sequences, in order, the blocks for all their known tokens."""
+        """Give waiting sequences, in order, the blocks for all their known tokens: cached or new."""
         admitted = []
         while self.waiting and len(self.running) < self.limits.max_sequences:
             sequence = self.waiting[0]
-            needed = -(-len(sequence.tokens) // self.limits.block_size)
+            size, length = self.limits.block_size, len(sequence.tokens)
+            hits = self.pages.find(self._names(sequence, length))
+            whole = len(hits) * size == length
+            if whole and sequence.sampling:  # its last token must run, and not in a shared block
+                hits.pop()
+            needed = -(-length // size) - len(hits)
             # Leave each running sequence a block to grow into, or the newcomer would soon be out.
             spare = len(self.running) if sequence.sampling else 0
-            if needed + spare > self.pages.free:
+            if needed + spare > self.pages.free_beside(hits):
                 break
-            sequence.blocks.extend(self.pages.take(needed))
+            self.pages.share(hits)
+            sequence.blocks.extend(hits + self.pages.take(needed))
+            sequence.offered, sequence.computed = len(hits), len(hits) * size
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = sequence.computed
+                self.prompt_tokens += length
+                self.cached_tokens += sequence.computed
+            if sequence.sampling and (whole or sequence.computed >= sequence.fill_end):
+                sequence.fill = False  # nothing that it lacks could be handed off
             self.running[sequence.key] = self.waiting.popleft()
             admitted.append(sequence)
         return admitted
@@ -68,6 +84,8 @@ class Scheduler:
             singles = sorted(singles, key=attrgetter("last_turn"))[:room]  # take turns
         chunks = [self._take(sequence, 1) for sequence in singles]
         budget -= len(chunks)
+        if prompts and any(sequence.streaming for sequence in self.running.values()):
+            budget = min(budget, self.limits.live_prompt_tokens)
         for sequence in prompts[: seats - len(chunks)]:
             if count := min(budget, len(sequence.tokens) - sequence.computed):
                 chunks.append(self._take(sequence, count))
@@ -79,6 +97,7 @@ class Scheduler:
         sequence, reason = chunk.sequence, None
         sequence.steps -= 1
         sequence.unsampled -= chunk.samples
+        self._offer(sequence, chunk.end)
         if token is not None and not sequence.done:
             sequence.tokens.append(token)
             reason = sequence.finish_reason()
@@ -93,6 +112,7 @@ class Scheduler:
             sequence.done = True
         elif succeeded:
             sequence.computed = sequence.fill_end
+            self._offer(sequence, sequence.fill_end)
         self._release_if_done(sequence)
 
     def cancel(self, sequence: Sequence) -> None:
@@ -101,6 +121,27 @@ class Scheduler:
             self._release_if_done(sequence)
         else:
             self.waiting.remove(sequence)
+
+    def queued_tokens(self) -> int:
+        """Those that remain to be computed here, other than one for each live stream."""
+        own = (s for s in (*self.running.values(), *self.waiting) if not (s.fill and s.sampling))
+        return sum(max(0, len(sequence.tokens) - sequence.computed - 1) for sequence in own)
+
+    def _names(self, sequence: Sequence, length: int) -> list[bytes]:
+        """The names of at least the full blocks among its first `length` tokens."""
+        names, size, digest = sequence.names, self.limits.block_size, self.limits.model_digest
+        if digest and length // size > len(names):
+            parent = names[-1] if names else root_name(digest, sequence.cache_salt)
+            names += block_names(parent, sequence.tokens[len(names) * size : length], size)
+        return names
+
+    def _offer(self, sequence: Sequence, written: int) -> None:
+        """Put the blocks that every rank has now filled in the prefix cache."""
+        full = written // self.limits.block_size
+        if full > sequence.offered:
+            for index, name in enumerate(self._names(sequence, written)[sequence.offered : full]):
+                self.pages.name(sequence.blocks[sequence.offered + index], name)
+            sequence.offered = full
 
     def _runnable(self) -> tuple[list[Sequence], list[Sequence]]:
         """The sequences with one token to compute and those with more, with blocks to write to."""

@@ -7,18 +7,17 @@ from kvmesh.request import FinishReason, Request
 
 
 class Sequence:
-    __slots__ = (
-        "blocks", "computed", "done", "fill", "key", "last_turn", "length_limit", "prompt_length",
-        "sampling", "steps", "tokens", "unsampled",
-    )  # fmt: skip
-
     def __init__(self, key: int, request: Request, fill: bool = False) -> None:
         self.key = key
         self.sampling = request.sampling  # None: its KV is computed only to be sent
         self.tokens = list(request.prompt)
         self.prompt_length = len(request.prompt)
         self.length_limit = self.prompt_length + (self.sampling.max_tokens if self.sampling else 0)
+        self.cache_salt = request.cache_salt
         self.blocks = array("i")
+        self.names: list[bytes] = []  # of its full blocks, as far as they have been needed
+        self.offered = 0  # blocks that came from the prefix cache, or have been offered to it
+        self.cached_tokens: int | None = None  # found when it was first admitted
         self.computed = 0  # tokens whose KV is written, or will be by a step in flight
         self.unsampled = 0  # tokens that steps in flight will sample
         self.steps = 0  # steps in flight that name its blocks
@@ -30,6 +29,10 @@ class Sequence:
     def fill_end(self) -> int:
         """The decode worker runs the prompt's last token itself, to sample from it."""
         return self.prompt_length - 1 if self.sampling else self.prompt_length
+
+    @property
+    def streaming(self) -> bool:
+        return self.prompt_length < len(self.tokens) <= self.computed + 1
 
     def finish_reason(self) -> FinishReason | None:
         if self.sampling and self.tokens[-1] in self.sampling.stop_token_ids:

@@ -13,11 +13,17 @@ MAX_STOPS, MAX_STOP_LENGTH, MAX_SALT_LENGTH = 64, 1024, 1024
 SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "seed"
 
 
+@dataclass
+class Usage:
+    cached_tokens: int = 0  # known once the first token has come
+
+
 @dataclass(frozen=True)
 class Accepted:
     request: Request
     sampling: SamplingParams
     stop: tuple[str, ...]
+    usage: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True)

@@ -124,11 +124,13 @@ class _Meter:
     def __init__(self, opening: Open, options: LinkOptions) -> None:
         self._names = opening.source_id, f"{opening.source_rank}-{options.rank}", opening.transport
         self._report = options.report
+        shard = options.pages.shard
+        self._token_bytes = len(shard.layers) * len(shard.kv_heads) * options.pages.cell_bytes
         self._rate = 0.0
 
     def add(self, rate: float) -> None:
         self._rate = 0.75 * self._rate + 0.25 * rate if self._rate else rate
-        self._report(LinkRate(*self._names, self._rate))
+        self._report(LinkRate(*self._names, self._rate, self._token_bytes))
 
     def close(self) -> None:
-        self._report(LinkRate(*self._names, 0))
+        self._report(LinkRate(*self._names, 0, self._token_bytes))

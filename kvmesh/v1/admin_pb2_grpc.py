@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminStub(object):
-    """Inspects a mesh.
+    """Inspects and steers a mesh.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,26 @@ class AdminStub(object):
                 request_serializer=kvmesh_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/kvmesh.v1.Admin/SetRole',
+                request_serializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
-    """Inspects a mesh.
+    """Inspects and steers a mesh.
     """
 
     def GetStatus(self, request, context):
         """Returns what the router last heard from each worker. It never waits for one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetRole(self, request, context):
+        """Moves a worker to a pool. It keeps its weights and cache, and finishes the requests it has.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +73,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=kvmesh_dot_v1_dot_admin__pb2.GetStatusRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_admin__pb2.GetStatusResponse.SerializeToString,
             ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvmesh.v1.Admin', rpc_method_handlers)
@@ -70,7 +87,7 @@ def add_AdminServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
-    """Inspects a mesh.
+    """Inspects and steers a mesh.
     """
 
     @staticmethod
@@ -90,6 +107,33 @@ class Admin(object):
             '/kvmesh.v1.Admin/GetStatus',
             kvmesh_dot_v1_dot_admin__pb2.GetStatusRequest.SerializeToString,
             kvmesh_dot_v1_dot_admin__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Admin/SetRole',
+            kvmesh_dot_v1_dot_admin__pb2.SetRoleRequest.SerializeToString,
+            kvmesh_dot_v1_dot_admin__pb2.SetRoleResponse.FromString,
             options,
             channel_credentials,
             insecure,

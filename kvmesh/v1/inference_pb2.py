@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvmesh/v1/inference.proto\x12\tkvmesh.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb3\x03\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.kvmesh.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x07\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0f \x01(\tB\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"C\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"S\n\x08Logprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.kvmesh.v1.Candidate\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"9\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\"\xab\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x08logprobs\x18\x03 \x03(\x0b\x32\x13.kvmesh.v1.Logprobs\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.kvmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.kvmesh.v1.Usage\"W\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.kvmesh.v1.MessageB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"\x94\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x05 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa7\x02\n\tInference\x12\x45\n\x08Generate\x12\x1a.kvmesh.v1.GenerateRequest\x1a\x1b.kvmesh.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.kvmesh.v1.TokenizeRequest\x1a\x1b.kvmesh.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.kvmesh.v1.DetokenizeRequest\x1a\x1d.kvmesh.v1.DetokenizeResponse\x12\x43\n\x08GetModel\x12\x1a.kvmesh.v1.GetModelRequest\x1a\x1b.kvmesh.v1.GetModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvmesh/v1/inference.proto\x12\tkvmesh.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb3\x03\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.kvmesh.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x07\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0f \x01(\tB\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"C\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"S\n\x08Logprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.kvmesh.v1.Candidate\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xab\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x08logprobs\x18\x03 \x03(\x0b\x32\x13.kvmesh.v1.Logprobs\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.kvmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.kvmesh.v1.Usage\"W\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.kvmesh.v1.MessageB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"\x94\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x05 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa7\x02\n\tInference\x12\x45\n\x08Generate\x12\x1a.kvmesh.v1.GenerateRequest\x1a\x1b.kvmesh.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.kvmesh.v1.TokenizeRequest\x1a\x1b.kvmesh.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.kvmesh.v1.DetokenizeRequest\x1a\x1d.kvmesh.v1.DetokenizeResponse\x12\x43\n\x08GetModel\x12\x1a.kvmesh.v1.GetModelRequest\x1a\x1b.kvmesh.v1.GetModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvmesh.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1281
-  _globals['_FINISHREASON']._serialized_end=1376
+  _globals['_FINISHREASON']._serialized_start=1304
+  _globals['_FINISHREASON']._serialized_end=1399
   _globals['_MESSAGE']._serialized_start=40
   _globals['_MESSAGE']._serialized_end=80
   _globals['_GENERATEREQUEST']._serialized_start=83
@@ -42,21 +42,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOGPROBS']._serialized_start=589
   _globals['_LOGPROBS']._serialized_end=672
   _globals['_USAGE']._serialized_start=674
-  _globals['_USAGE']._serialized_end=731
-  _globals['_GENERATERESPONSE']._serialized_start=734
-  _globals['_GENERATERESPONSE']._serialized_end=905
-  _globals['_TOKENIZEREQUEST']._serialized_start=907
-  _globals['_TOKENIZEREQUEST']._serialized_end=994
-  _globals['_TOKENIZERESPONSE']._serialized_start=996
-  _globals['_TOKENIZERESPONSE']._serialized_end=1033
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1035
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1073
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1075
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1109
-  _globals['_GETMODELREQUEST']._serialized_start=1111
-  _globals['_GETMODELREQUEST']._serialized_end=1128
-  _globals['_GETMODELRESPONSE']._serialized_start=1131
-  _globals['_GETMODELRESPONSE']._serialized_end=1279
-  _globals['_INFERENCE']._serialized_start=1379
-  _globals['_INFERENCE']._serialized_end=1674
+  _globals['_USAGE']._serialized_end=754
+  _globals['_GENERATERESPONSE']._serialized_start=757
+  _globals['_GENERATERESPONSE']._serialized_end=928
+  _globals['_TOKENIZEREQUEST']._serialized_start=930
+  _globals['_TOKENIZEREQUEST']._serialized_end=1017
+  _globals['_TOKENIZERESPONSE']._serialized_start=1019
+  _globals['_TOKENIZERESPONSE']._serialized_end=1056
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1058
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1096
+  _globals['_DETOKENIZERESPONSE']._serialized_start=1098
+  _globals['_DETOKENIZERESPONSE']._serialized_end=1132
+  _globals['_GETMODELREQUEST']._serialized_start=1134
+  _globals['_GETMODELREQUEST']._serialized_end=1151
+  _globals['_GETMODELRESPONSE']._serialized_start=1154
+  _globals['_GETMODELRESPONSE']._serialized_end=1302
+  _globals['_INFERENCE']._serialized_start=1402
+  _globals['_INFERENCE']._serialized_end=1697
 # @@protoc_insertion_point(module_scope)

@@ -46,15 +46,19 @@ class Start(_message.Message):
     def __init__(self, number: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
-    __slots__ = ("outputs", "heartbeat")
+    __slots__ = ("outputs", "heartbeat", "stored", "evicted")
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     heartbeat: Heartbeat
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ...) -> None: ...
+    stored: bytes
+    evicted: bytes
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ...) -> None: ...
 
 class Output(_message.Message):
-    __slots__ = ("number", "token_ids", "logprobs", "top_ids", "top_logprobs", "finish_reason", "error", "error_code")
+    __slots__ = ("number", "token_ids", "logprobs", "top_ids", "top_logprobs", "finish_reason", "error", "error_code", "cached_tokens")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +67,7 @@ class Output(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     number: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     logprobs: _containers.RepeatedScalarFieldContainer[float]
@@ -71,35 +76,55 @@ class Output(_message.Message):
     finish_reason: _inference_pb2.FinishReason
     error: str
     error_code: str
-    def __init__(self, number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., error_code: _Optional[str] = ...) -> None: ...
+    cached_tokens: int
+    def __init__(self, number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., error_code: _Optional[str] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("status", "metrics_port", "model_digest", "fingerprint", "max_length", "arithmetic", "link_rates")
-    class LinkRatesEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    __slots__ = ("status", "metrics_port", "model_digest", "fingerprint", "max_length", "arithmetic", "links", "block_size", "queued_tokens", "prefill_rate")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
-    LINK_RATES_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_RATE_FIELD_NUMBER: _ClassVar[int]
     status: _admin_pb2.WorkerStatus
     metrics_port: int
     model_digest: str
     fingerprint: str
     max_length: int
     arithmetic: str
-    link_rates: _containers.ScalarMap[str, float]
-    def __init__(self, status: _Optional[_Union[_admin_pb2.WorkerStatus, _Mapping]] = ..., metrics_port: _Optional[int] = ..., model_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., arithmetic: _Optional[str] = ..., link_rates: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    links: _containers.RepeatedCompositeFieldContainer[OpenLink]
+    block_size: int
+    queued_tokens: int
+    prefill_rate: float
+    def __init__(self, status: _Optional[_Union[_admin_pb2.WorkerStatus, _Mapping]] = ..., metrics_port: _Optional[int] = ..., model_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., arithmetic: _Optional[str] = ..., links: _Optional[_Iterable[_Union[OpenLink, _Mapping]]] = ..., block_size: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_rate: _Optional[float] = ...) -> None: ...
+
+class OpenLink(_message.Message):
+    __slots__ = ("source", "transport", "rate")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    RATE_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    transport: str
+    rate: float
+    def __init__(self, source: _Optional[str] = ..., transport: _Optional[str] = ..., rate: _Optional[float] = ...) -> None: ...
+
+class AssignRequest(_message.Message):
+    __slots__ = ("role",)
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    role: _admin_pb2.Role
+    def __init__(self, role: _Optional[_Union[_admin_pb2.Role, str]] = ...) -> None: ...
+
+class AssignResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "tokens", "cache_salt", "worker_id", "fill", "tp", "pp", "link_addresses")
+    __slots__ = ("request_id", "fingerprint", "tokens", "cache_salt", "worker_id", "fill", "tp", "pp", "link_addresses", "start")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +134,7 @@ class PrefillRequest(_message.Message):
     TP_FIELD_NUMBER: _ClassVar[int]
     PP_FIELD_NUMBER: _ClassVar[int]
     LINK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -118,7 +144,8 @@ class PrefillRequest(_message.Message):
     tp: int
     pp: int
     link_addresses: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., worker_id: _Optional[str] = ..., fill: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., link_addresses: _Optional[_Iterable[str]] = ...) -> None: ...
+    start: int
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., worker_id: _Optional[str] = ..., fill: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., link_addresses: _Optional[_Iterable[str]] = ..., start: _Optional[int] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("progress",)

@@ -45,6 +45,11 @@ class WorkerStub(object):
                 request_serializer=kvmesh_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.Assign = channel.unary_unary(
+                '/kvmesh.v1.Worker/Assign',
+                request_serializer=kvmesh_dot_v1_dot_worker__pb2.AssignRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_worker__pb2.AssignResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -66,6 +71,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Assign(self, request, context):
+        """A role only tells routers what to send. A worker serves whatever was sent in the meantime.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +90,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Prefill,
                     request_deserializer=kvmesh_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+            ),
+            'Assign': grpc.unary_unary_rpc_method_handler(
+                    servicer.Assign,
+                    request_deserializer=kvmesh_dot_v1_dot_worker__pb2.AssignRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_worker__pb2.AssignResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +152,33 @@ class Worker(object):
             '/kvmesh.v1.Worker/Prefill',
             kvmesh_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
             kvmesh_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Assign(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Worker/Assign',
+            kvmesh_dot_v1_dot_worker__pb2.AssignRequest.SerializeToString,
+            kvmesh_dot_v1_dot_worker__pb2.AssignResponse.FromString,
             options,
             channel_credentials,
             insecure,

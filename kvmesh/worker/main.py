@@ -44,7 +44,7 @@ def run_worker(
         model,
         checkpoint.commit,
         plan,
-        f"{role}-{secrets.token_hex(4)}",
+        f"worker-{secrets.token_hex(4)}",
         role,
         links.transport,
         worker.host,

@@ -46,7 +46,7 @@ class Replica:
         self._metrics = metrics
         self._on_failure = fail
         self._failed = threading.Event()
-        self.link_rates: dict[tuple[str, str, str], float] = {}
+        self.links: dict[tuple[str, str, str], LinkRate] = {}
         self._closed = threading.Event()
         self._sockets = [RankSocket(stream, FromRank) for stream in followers.sockets]
         self._pulses = [0] * len(self._sockets)
@@ -136,6 +136,8 @@ class Replica:
             settings.pp,
             settings.micro_batch_size,
             look_ahead=settings.device == "cuda" and settings.pp == 1,
+            live_prompt_tokens=plan.live_prompt_tokens,
+            model_digest="" if settings.no_enable_prefix_caching else plan.shape.digest(),
         )
         packer = Packer(settings.block_size, plan.graph_sizes)
         ranks = Ranks(settings.layout.ranks, self._send)
@@ -161,10 +163,10 @@ class Replica:
     def _on_link_rate(self, rate: LinkRate) -> None:
         link = rate.source, rate.ranks, rate.transport
         self._metrics.link_rate.labels(*link).set(rate.bytes_per_second)
-        self.link_rates[link] = rate.bytes_per_second
+        self.links[link] = rate
         if not rate.bytes_per_second:
             self._metrics.link_rate.remove(*link)
-            self.link_rates.pop(link, None)
+            self.links.pop(link, None)
 
     def _read(self, index: int) -> None:
         try:

@@ -11,11 +11,13 @@ import grpc
 
 from kvmesh.decode.session import Session as RouterSession
 from kvmesh.engine.handle import EngineHandle
-from kvmesh.engine.loop import Event, Load
+from kvmesh.engine.loop import CacheChanges, Event, Load
 from kvmesh.errors import RequestError, Unavailable
+from kvmesh.logs import log
 from kvmesh.prefill.service import prefill
 from kvmesh.v1 import admin_pb2, worker_pb2
 from kvmesh.worker.messages import Setup
+from kvmesh.worker.mirror import CacheMirror
 from kvmesh.worker.replica import Replica
 
 HEARTBEAT_SECONDS = 0.25
@@ -25,6 +27,8 @@ _WRITE_SECONDS = 30  # for a router to take one message
 class WorkerService:
     def __init__(self, setup: Setup, metrics_port: int) -> None:
         self._setup = setup
+        self._role = admin_pb2.Role.Value(f"ROLE_{setup.role.upper()}")
+        self._mirror = CacheMirror()
         self._metrics_port = metrics_port
         self._digest = setup.plan.shape.digest()
         self._replica: Replica | None = None
@@ -36,6 +40,9 @@ class WorkerService:
     def dispatch(self, events: list[Event]) -> None:
         if self._handle:
             self._handle.dispatch(events)
+        for event in events:
+            if isinstance(event, CacheChanges):
+                self._mirror.apply(event.held)
 
     @property
     def load(self) -> Load:
@@ -47,9 +54,13 @@ class WorkerService:
         session = RouterSession()
         reader = asyncio.create_task(self._read(requests, session))
         beat_due = 0.0
-        try:
+        cleanup = contextlib.ExitStack()
+        cleanup.callback(session.close)
+        cleanup.callback(reader.cancel)
+        with cleanup, self._mirror.feed(session.has_news.set) as feed:
             while not reader.done():
                 response = session.take()
+                feed.move_into(response)
                 if time.monotonic() >= beat_due:
                     response.heartbeat.CopyFrom(self._heartbeat())
                     beat_due = time.monotonic() + HEARTBEAT_SECONDS
@@ -59,16 +70,13 @@ class WorkerService:
                     async with asyncio.timeout(beat_due - time.monotonic() + 0.002):
                         await session.has_news.wait()
             await reader
-        finally:
-            reader.cancel()
-            session.close()
 
     async def Prefill(
         self, call: worker_pb2.PrefillRequest, context: grpc.aio.ServicerContext
     ) -> None:
         try:
-            if self._setup.role != "prefill" or not self._replica or not self._handle:
-                raise Unavailable("this worker is not a ready prefill worker")
+            if not self._replica or not self._handle:
+                raise Unavailable("this worker is not ready")
             lease = prefill(call, self._handle, self._setup.plan.shape, self._replica.progress)
             async with contextlib.aclosing(lease):
                 async for response in lease:
@@ -76,12 +84,21 @@ class WorkerService:
         except RequestError as error:
             await context.abort(grpc.StatusCode[error.grpc_code], str(error))
 
+    async def Assign(
+        self, call: worker_pb2.AssignRequest, context: grpc.aio.ServicerContext
+    ) -> worker_pb2.AssignResponse:
+        self._role = call.role
+        log.info(
+            "its role is now %s", "prefill" if call.role == admin_pb2.ROLE_PREFILL else "decode"
+        )
+        return worker_pb2.AssignResponse()
+
     async def _read(
         self, requests: AsyncIterator[worker_pb2.SessionRequest], to: RouterSession
     ) -> None:
         async for request in requests:
             for start in request.starts:
-                to.start(start, self._handle if self._setup.role == "decode" else None)
+                to.start(start, self._handle)
             for number in request.cancels:
                 to.cancel(number)
 
@@ -89,7 +106,7 @@ class WorkerService:
         setup, settings, load = self._setup, self._setup.plan.settings, self.load
         status = admin_pb2.WorkerStatus(
             id=setup.worker_id,
-            role=f"ROLE_{setup.role.upper()}",
+            role=self._role,
             state="WORKER_STATE_READY" if self._replica else "WORKER_STATE_STARTING",
             pid=os.getpid(),
             blocks_used=load.blocks_used,
@@ -98,15 +115,24 @@ class WorkerService:
             requests_waiting=load.waiting,
             tp=settings.tp,
             pp=settings.pp,
+            blocks_cached=load.blocks_cached,
+            prompt_tokens=load.prompt_tokens,
+            prompt_tokens_cached=load.cached_tokens,
         )
         beat = worker_pb2.Heartbeat(
-            status=status, metrics_port=self._metrics_port, model_digest=self._digest
+            status=status,
+            metrics_port=self._metrics_port,
+            model_digest=self._digest,
+            block_size=settings.block_size,
+            queued_tokens=load.queued_tokens,
         )
         if settings.kernels == "cpu":
             beat.arithmetic = f"{platform.machine()} {settings.dtype} tp={settings.tp}"
         if self._replica:
             beat.fingerprint = self._replica.identity.fingerprint
             beat.max_length = self._replica.identity.max_length
-            for (source, _, _), rate in self._replica.link_rates.copy().items():
-                beat.link_rates[source] = min(rate, beat.link_rates.get(source, rate))
+            beat.prefill_rate = self._replica.engine.prefill_rate
+            for link in self._replica.links.copy().values():
+                rate = link.bytes_per_second / link.token_bytes
+                beat.links.add(source=link.source, transport=link.transport, rate=rate)
         return beat

@@ -1,0 +1,27 @@
+"""The names of full KV blocks, which routers and workers must agree on."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+NAME_BYTES = 16
+
+
+def root_name(model_digest: str, cache_salt: str) -> bytes:
+    """What a prompt's first block follows."""
+    return blake2b(
+        f"{model_digest} {cache_salt}".encode(), digest_size=NAME_BYTES, person=b"root"
+    ).digest()
+
+
+def block_names(parent: bytes, tokens: Sequence[int], block_size: int) -> list[bytes]:
+    """Each whole block's name is a hash of its tokens and of the name before it."""
+    data, size, names = array("i", tokens).tobytes(), 4 * block_size, []
+    for start in range(0, len(data) - size + 1, size):
+        parent = blake2b(parent + data[start : start + size], digest_size=NAME_BYTES).digest()
+        names.append(parent)
+    return names
+
+
+def split_names(joined: bytes) -> list[bytes]:
+    return [joined[start : start + NAME_BYTES] for start in range(0, len(joined), NAME_BYTES)]

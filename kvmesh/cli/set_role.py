@@ -1,0 +1,21 @@
+from typing import Annotated
+
+import typer
+
+from kvmesh.errors import StartupError
+from kvmesh.settings import ClientSettings
+
+
+def set_role(
+    worker: Annotated[
+        str, typer.Argument(metavar="WORKER", help="An id or address from `status`.")
+    ],
+    role: Annotated[str, typer.Argument(metavar="ROLE", help="prefill or decode.")],
+    client: ClientSettings,
+) -> None:
+    """Move a worker to the other pool. It keeps its weights, its cache and its requests."""
+    from kvmesh.cli.remote import Remote
+
+    if role not in ("prefill", "decode"):
+        raise StartupError(f"ROLE cannot be {role!r}; use prefill or decode")
+    print(f"{Remote(client.target).set_role(worker, role).id} is now a {role} worker")

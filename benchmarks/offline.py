@@ -38,7 +38,8 @@ def seconds(llm, batch, max_tokens):
 def main(size):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps({"model_type": "llama", **SHAPES[size]}))
-        with kvmesh.LLM(folder, load_format="dummy", max_num_seqs=64, kv_blocks=2048) as llm:
+        settings = {"max_num_seqs": 64, "kv_blocks": 2048, "no_enable_prefix_caching": True}
+        with kvmesh.LLM(folder, load_format="dummy", **settings) as llm:
             single = 128 / seconds(llm, prompts([32]), 128)
             batch = 64 * 128 / seconds(llm, prompts([32] * 64), 128)
             prefill = 4000 / seconds(llm, prompts([4000]), 1)

@@ -23,7 +23,8 @@ def throughput(llms, requests):
 
 
 def main():
-    one, twin, staged = (kvmesh.LLM(SMOL, pp=pp, device="cpu", threads=1) for pp in (1, 1, 2))
+    settings = {"device": "cpu", "threads": 1, "no_enable_prefix_caching": True}
+    one, twin, staged = (kvmesh.LLM(SMOL, pp=pp, **settings) for pp in (1, 1, 2))
     for requests in 16, 64:
         setups = [one], [staged], [one, twin]
         runs = [[throughput(llms, requests) for llms in setups] for _ in range(RUNS)]

@@ -22,6 +22,13 @@ class SamplingParams:
     seed: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     top_logprobs: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0  # no stop token can be among this many
+    grammar: str = ""  # in llguidance's form
+    prompt_logprobs: bool = False  # also score the prompt, with `top_logprobs` at each place
 
     def __post_init__(self) -> None:
         rules = {
@@ -45,6 +52,7 @@ class Request:
     prompt: list[int]
     sampling: SamplingParams | None  # None asks only for the prompt's KV, on a prefill worker
     cache_salt: str = ""
+    output: tuple[int, ...] = ()  # what another worker generated, which counts as this one's own
 
     def check(self, vocab_size: int, max_length: int) -> None:
         """Refuse what a worker with these limits could not finish."""
@@ -57,7 +65,10 @@ class Request:
                 f"context that is served, {max_length} tokens; shorten the prompt or max_tokens",
                 "prompt" if len(self.prompt) >= max_length else "max_tokens",
             )
+        if self.output and len(self.output) >= wanted:
+            raise InvalidRequest("the request has all its tokens already")
         check_ids("prompt", self.prompt, vocab_size)
+        check_ids("output", self.output, vocab_size)
         if self.sampling:
             check_ids("stop_token_ids", self.sampling.stop_token_ids, vocab_size)
 
@@ -82,3 +93,16 @@ class Output(NamedTuple):
     finish_reason: FinishReason | None = None
     error: str = ""
     cached_tokens: int = 0  # of the prompt
+    prompt_logprobs: tuple[Token, ...] = ()  # for all but its first token, with the first output
+
+
+@dataclass
+class Receipt:
+    """What a reply says besides its tokens. All but `decode_seconds` is set by the first token."""
+
+    cached_tokens: int = 0
+    prompt_logprobs: tuple[Token, ...] = ()
+    queue_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+    transfer_seconds: float = 0.0  # what remained of it when the prefill ended
+    decode_seconds: float = 0.0  # from the first token to the latest

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import signal
+from collections.abc import AsyncIterator
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvmesh.errors import RequestError
 from kvmesh.network import GRPC_OPTIONS, join_address, listen
 
 
@@ -35,6 +37,14 @@ class GrpcServer:
 
     async def stop(self) -> None:
         await self.server.stop(0)
+
+
+@contextlib.asynccontextmanager
+async def errors_as_status(context: grpc.aio.ServicerContext) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        await context.abort(grpc.StatusCode[error.grpc_code], str(error))
 
 
 class Lifetime:

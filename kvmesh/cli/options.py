@@ -1,4 +1,4 @@
-"""Flags and environment variables, derived from the classes in `settings.py`."""
+"""Flags and environment variables, derived from the classes in `settings/`."""
 
 import dataclasses
 import functools

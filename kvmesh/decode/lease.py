@@ -52,7 +52,7 @@ def _call(identity: Identity, fill: Fill, request: Request, own_host: str) -> Pr
     return PrefillRequest(
         request_id=request.id,
         fingerprint=identity.fingerprint,
-        tokens=request.prompt[: fill.end],
+        tokens=[*request.prompt, *request.output][: fill.end],
         cache_salt=request.cache_salt,
         worker_id=identity.worker_id,
         fill=fill.key,

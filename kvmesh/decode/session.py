@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import dataclass, field
 from functools import partial
 
+import msgspec
+
 from kvmesh.decode.lease import hold_lease
 from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import Event
@@ -94,6 +96,8 @@ class Session:
             finish_reason=_FINISH_REASONS[output.finish_reason],
             cached_tokens=output.cached_tokens,
         )
+        if output.prompt_logprobs:
+            sent.prompt_logprobs = msgspec.msgpack.encode(output.prompt_logprobs)
         for token in output.tokens:
             sent.token_ids.append(token.id)
             sent.logprobs.append(token.logprob)
@@ -111,14 +115,9 @@ class Session:
 
 
 def _request(start: worker_pb2.Start) -> Request:
-    sampling = SamplingParams(
-        max_tokens=start.max_tokens,
-        temperature=start.temperature,
-        top_k=start.top_k,
-        top_p=start.top_p,
-        min_p=start.min_p,
-        seed=start.seed,
-        stop_token_ids=frozenset(start.stop_token_ids),
-        top_logprobs=start.top_logprobs,
-    )
-    return Request(start.request_id, list(start.prompt), sampling, start.cache_salt)
+    try:
+        sampling = msgspec.msgpack.decode(start.sampling, type=SamplingParams)
+    except msgspec.DecodeError as error:
+        raise InvalidRequest(f"bad sampling parameters: {error}") from None
+    prompt, output = list(start.prompt), tuple(start.output)
+    return Request(start.request_id, prompt, sampling, start.cache_salt, output)

@@ -3,9 +3,11 @@
 import itertools
 from collections.abc import AsyncGenerator, Iterator
 
+import msgspec
+
 from kvmesh.blocks import block_names, root_name
 from kvmesh.errors import Unavailable, from_grpc_code
-from kvmesh.request import FinishReason, Request, SamplingParams, Token
+from kvmesh.request import FinishReason, Receipt, Request, SamplingParams, Token
 from kvmesh.router.placement import Candidate, Demand, place
 from kvmesh.router.pools import Pools
 from kvmesh.settings import RouterSettings
@@ -16,7 +18,7 @@ _FINISH_REASONS: dict[int, FinishReason] = {
     inference_pb2.FINISH_REASON_LENGTH: "length",
 }
 
-Sampled = tuple[Token, FinishReason | None, int]  # and the prompt's cached tokens
+Sampled = tuple[Token, FinishReason | None]
 
 
 class Dispatcher:
@@ -26,7 +28,7 @@ class Dispatcher:
         self._turns = itertools.count()
 
     async def run(
-        self, request: Request, sampling: SamplingParams
+        self, request: Request, sampling: SamplingParams, receipt: Receipt
     ) -> AsyncGenerator[Sampled, None]:
         pools = self._pools
         demand = Demand(len(request.prompt), sampling.max_tokens, self.cached_tokens(request))
@@ -42,7 +44,7 @@ class Dispatcher:
             prompt=request.prompt,
             cache_salt=request.cache_salt,
             prefill_address=placement.prefill,
-            **vars(sampling),
+            sampling=msgspec.msgpack.encode(sampling),
         )
         number, outputs = decode.start(start)
         computing.expect_prompt(
@@ -56,6 +58,9 @@ class Dispatcher:
                 computing.forget_prompt(request.id)
                 if output.error:
                     raise from_grpc_code(output.error_code, output.error)
+                receipt.cached_tokens = output.cached_tokens
+                if scores := output.prompt_logprobs:
+                    receipt.prompt_logprobs = msgspec.msgpack.decode(scores, type=tuple[Token, ...])
                 for sampled in _unpack(output):
                     yield sampled
         finally:
@@ -85,8 +90,4 @@ def _unpack(output: worker_pb2.Output) -> Iterator[Sampled]:
     width = len(tops) // count
     for i, token in enumerate(output.token_ids):
         reason = _FINISH_REASONS.get(output.finish_reason) if i == count - 1 else None
-        yield (
-            Token(token, output.logprobs[i], tops[i * width : (i + 1) * width]),
-            reason,
-            output.cached_tokens,
-        )
+        yield Token(token, output.logprobs[i], tops[i * width : (i + 1) * width]), reason

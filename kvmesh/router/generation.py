@@ -34,15 +34,14 @@ class Generator:
         metrics.active.inc()
         metrics.prompt_tokens.inc(len(accepted.request.prompt))
         answer = Answer(self.model, accepted.stop)
-        tokens = self._dispatcher.run(accepted.request, accepted.sampling)
+        tokens = self._dispatcher.run(accepted.request, accepted.sampling, accepted.receipt)
         try:
             async with aclosing(tokens):
-                async for token, reason, cached_tokens in tokens:
+                async for token, reason in tokens:
                     if began:
                         metrics.first_token.observe(time.monotonic() - began)
                         began = 0
                     metrics.output_tokens.inc()
-                    accepted.usage.cached_tokens = cached_tokens
                     delta = answer.add(token, reason)
                     outcome = delta.finish_reason or outcome
                     yield delta

@@ -1,17 +1,16 @@
-"""The Inference and Admin gRPC services."""
+"""The Inference gRPC service."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing
 
 import grpc
 
-from kvmesh.errors import InvalidRequest, RequestError
+from kvmesh.errors import RequestError
 from kvmesh.request import Token
 from kvmesh.router.generation import Generator
+from kvmesh.serving import errors_as_status
 from kvmesh.text.ask import SAMPLING_FIELDS, Ask
 from kvmesh.text.tokenizer import Messages
-from kvmesh.v1 import admin_pb2
 from kvmesh.v1 import inference_pb2 as pb
 
 _TOKENIZE_LIMIT = 1 << 18  # tokens; counting a prompt that is too long is a fair use
@@ -26,7 +25,7 @@ class GrpcFront:
         self._model = generator.model
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with _errors_as_status(context):
+        async with errors_as_status(context):
             try:
                 accepted = await self._generator.accept(_ask(request))
             except RequestError:
@@ -43,11 +42,11 @@ class GrpcFront:
                         response.finish_reason = _FINISH_REASONS[reason]
                         response.usage.prompt_tokens = len(accepted.request.prompt)
                         response.usage.completion_tokens = count
-                        response.usage.cached_tokens = accepted.usage.cached_tokens
+                        response.usage.cached_tokens = accepted.receipt.cached_tokens
                     await context.write(response)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _errors_as_status(context):
+        async with errors_as_status(context):
             ask = Ask(request.prompt if request.HasField("prompt") else None, _messages(request))
             limit = max(_TOKENIZE_LIMIT, self._generator.pools.max_length())
             ids = await asyncio.to_thread(ask.tokenize, self._model, limit)
@@ -56,7 +55,7 @@ class GrpcFront:
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        async with _errors_as_status(context):
+        async with errors_as_status(context):
             text = await asyncio.to_thread(self._model.decode, list(request.token_ids))
             return pb.DetokenizeResponse(text=text)
 
@@ -71,35 +70,12 @@ class GrpcFront:
             has_chat_template=model.tokenizer is not None and model.tokenizer.has_chat_template,
         )
 
-    async def GetStatus(
-        self, request: admin_pb2.GetStatusRequest, context: Context
-    ) -> admin_pb2.GetStatusResponse:
-        pools = self._generator.pools
-        return admin_pb2.GetStatusResponse(workers=pools.statuses(), guarantee=pools.guarantee())
-
-    async def SetRole(
-        self, request: admin_pb2.SetRoleRequest, context: Context
-    ) -> admin_pb2.SetRoleResponse:
-        async with _errors_as_status(context):
-            if request.role not in (admin_pb2.ROLE_PREFILL, admin_pb2.ROLE_DECODE):
-                raise InvalidRequest("role must be ROLE_PREFILL or ROLE_DECODE")
-            worker = await self._generator.pools.set_role(request.worker, request.role)
-            return admin_pb2.SetRoleResponse(worker=worker)
-
     def _logprobs(self, token: Token) -> pb.Logprobs:
         chosen, *top = (
             pb.Candidate(token_id=id, token_bytes=self._model.token_bytes(id), logprob=logprob)
             for id, logprob in ((token.id, token.logprob), *token.top)
         )
         return pb.Logprobs(chosen=chosen, top=top)
-
-
-@asynccontextmanager
-async def _errors_as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except RequestError as error:
-        await context.abort(grpc.StatusCode[error.grpc_code], str(error))
 
 
 def _messages(request: pb.GenerateRequest | pb.TokenizeRequest) -> Messages | None:

@@ -12,6 +12,7 @@ from kvmesh.errors import Failure, first_line
 from kvmesh.logs import log
 from kvmesh.models.families import describe
 from kvmesh.network import join_address, listen
+from kvmesh.router.admin_front import AdminFront
 from kvmesh.router.generation import Generator
 from kvmesh.router.grpc_front import GrpcFront
 from kvmesh.router.openai_front import create_app
@@ -49,12 +50,9 @@ async def _serve(generator: Generator, settings: RouterSettings) -> None:
     lifetime, host, pools = Lifetime(), settings.host, generator.pools
     listener = listen(host, settings.http_port, "--http-port")
     services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
-    server, front = (
-        GrpcServer(host, settings.grpc_port, "--grpc-port", services),
-        GrpcFront(generator),
-    )
-    add_InferenceServicer_to_server(front, server.server)
-    add_AdminServicer_to_server(front, server.server)
+    server = GrpcServer(host, settings.grpc_port, "--grpc-port", services)
+    add_InferenceServicer_to_server(GrpcFront(generator), server.server)
+    add_AdminServicer_to_server(AdminFront(pools), server.server)
     await server.start()
     # Longer than clients keep an idle connection, or one would close as it is being reused.
     config = uvicorn.Config(

@@ -75,7 +75,7 @@ class Reply(ABC):
             "prompt_tokens": len(self._prompt),
             "completion_tokens": self._tokens,
             "total_tokens": len(self._prompt) + self._tokens,
-            "prompt_tokens_details": {"cached_tokens": self._accepted.usage.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self._accepted.receipt.cached_tokens},
         }
 
     def _spell(self, token: int) -> str:

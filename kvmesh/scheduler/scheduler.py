@@ -48,7 +48,7 @@ class Scheduler:
         self.waiting.append(sequence)
 
     def admit(self) -> list[Sequence]:
-        """Give waiting sequences, in order, the blocks for all their known tokens: cached or new."""
+        """Give waiting sequences, in order, cached or new blocks for all their known tokens."""
         admitted = []
         while self.waiting and len(self.running) < self.limits.max_sequences:
             sequence = self.waiting[0]

@@ -10,9 +10,11 @@ class Sequence:
     def __init__(self, key: int, request: Request, fill: bool = False) -> None:
         self.key = key
         self.sampling = request.sampling  # None: its KV is computed only to be sent
-        self.tokens = list(request.prompt)
+        self.tokens = [*request.prompt, *request.output]
         self.prompt_length = len(request.prompt)
         self.length_limit = self.prompt_length + (self.sampling.max_tokens if self.sampling else 0)
+        # The decode worker runs the last known token itself, to sample from it.
+        self.fill_end = len(self.tokens) - bool(self.sampling)
         self.cache_salt = request.cache_salt
         self.blocks = array("i")
         self.names: list[bytes] = []  # of its full blocks, as far as they have been needed
@@ -24,11 +26,6 @@ class Sequence:
         self.last_turn = 0
         self.fill = fill  # its KV is to be sent or received, and that has not ended
         self.done = False
-
-    @property
-    def fill_end(self) -> int:
-        """The decode worker runs the prompt's last token itself, to sample from it."""
-        return self.prompt_length - 1 if self.sampling else self.prompt_length
 
     @property
     def streaming(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvmesh.errors import InvalidRequest, UnknownModel, clipped
-from kvmesh.request import Request, SamplingParams
+from kvmesh.request import Receipt, Request, SamplingParams
 from kvmesh.text.model import TextModel
 from kvmesh.text.tokenizer import Messages
 
@@ -13,17 +13,12 @@ MAX_STOPS, MAX_STOP_LENGTH, MAX_SALT_LENGTH = 64, 1024, 1024
 SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "seed"
 
 
-@dataclass
-class Usage:
-    cached_tokens: int = 0  # known once the first token has come
-
-
 @dataclass(frozen=True)
 class Accepted:
     request: Request
     sampling: SamplingParams
     stop: tuple[str, ...]
-    usage: Usage = field(default_factory=Usage)
+    receipt: Receipt = field(default_factory=Receipt)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ _WRITE_SECONDS = 30  # for a router to take one message
 class WorkerService:
     def __init__(self, setup: Setup, metrics_port: int) -> None:
         self._setup = setup
-        self._role = admin_pb2.Role.Value(f"ROLE_{setup.role.upper()}")
+        self._role = admin_pb2.ROLE_PREFILL if setup.role == "prefill" else admin_pb2.ROLE_DECODE
         self._mirror = CacheMirror()
         self._metrics_port = metrics_port
         self._digest = setup.plan.shape.digest()

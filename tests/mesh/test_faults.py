@@ -7,8 +7,10 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import msgspec
 import pytest
 
+from kvmesh.request import SamplingParams
 from kvmesh.v1 import admin_pb2, worker_pb2, worker_pb2_grpc
 from tests.support import tiny
 from tests.support.processes import Mesh, Process, Worker, free_port, route, serve, wait_until
@@ -113,7 +115,10 @@ def test_no_token_comes_from_foreign_or_partial_kv(tiny_model, tiny_judge, tmp_p
 
 
 def straight_to(decode, source):
-    start = worker_pb2.Start(prompt=SHORT, max_tokens=4, top_p=1, prefill_address=source)
+    sampling = msgspec.msgpack.encode(SamplingParams(4, temperature=0))
+    start = worker_pb2.Start(
+        prompt=SHORT, sampling=sampling, prefill_address=source, cache_salt=source
+    )
     tokens, logprobs = [], []
 
     def requests():

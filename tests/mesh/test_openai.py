@@ -46,6 +46,7 @@ def test_a_completion_has_the_text_and_logprobs_of_transformers(client, tokenize
         "prompt_tokens": len(prompt),
         "completion_tokens": 16,
         "total_tokens": len(prompt) + 16,
+        "prompt_tokens_details": {"cached_tokens": 0},
     }
 
 

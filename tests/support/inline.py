@@ -18,13 +18,15 @@ from kvmesh.models.families import describe
 from kvmesh.models.parallel import TensorGroup
 from kvmesh.models.sources import Files
 from kvmesh.models.weights import Weights
-from kvmesh.request import Request, SamplingParams
+from kvmesh.request import Output, Request, SamplingParams
 from kvmesh.scheduler.scheduler import Limits, Scheduler
 from kvmesh.settings import EngineSettings
 
 
 class Inline:
-    def __init__(self, model, kernels="cpu", device="cpu", look_ahead=False, **settings):
+    def __init__(
+        self, model, kernels="cpu", device="cpu", look_ahead=False, caching=False, **settings
+    ):
         checkpoint = Checkpoint.open(str(model))
         settings = {"dtype": "float32", "kv_blocks": 512, "threads": 2, **settings}
         plan = Plan.make(describe(checkpoint), EngineSettings(device="cpu", **settings))
@@ -46,6 +48,7 @@ class Inline:
             settings.max_num_seqs,
             plan.step_tokens,
             look_ahead=look_ahead,
+            model_digest=shape.digest() if caching else "",
         )
         self.scheduler = Scheduler(limits)
         packer = Packer(settings.block_size, plan.graph_sizes)
@@ -60,7 +63,8 @@ class Inline:
 
         def publish(events):
             for event in events:
-                outputs[event.key].append(event)
+                if isinstance(event, Output):
+                    outputs[event.key].append(event)
 
         while True:
             launched = len(self.steps)
@@ -69,7 +73,7 @@ class Inline:
             if self._pending and launched == len(self.steps):
                 number, pending = self._pending.pop(0)
                 self.engine.report(StepDone(number, pending.wait()))
-            elif not self.engine.busy and self.engine.load == (0, 0, 0):
+            elif not self.engine.busy and self.engine.load[:3] == (0, 0, 0):
                 return outputs
 
     def generate(self, prompts, count, **sampling):

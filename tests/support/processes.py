@@ -22,6 +22,7 @@ from kvmesh.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_gr
 
 KVMESH = [sys.executable, "-m", "kvmesh"]
 START_SECONDS = 180
+ALWAYS_HAND_OFF = "--remote-prefill-min-tokens", 0
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _ports_given = set()
 
@@ -149,7 +150,8 @@ class Mesh:
         return self.stub.Generate(inference_pb2.GenerateRequest(**fields), timeout=120)
 
     def generate(self, prompt, count, **fields):
-        """Exactly `count` tokens, greedy by default, and their logprobs."""
+        """Exactly `count` tokens and their logprobs: by default greedy, and with no cache hit."""
+        fields = {"cache_salt": os.urandom(8).hex(), **fields}
         fields = {"temperature": 0, "ignore_eos": True, "logprobs": 0, **fields}
         responses = list(self.stream(token_ids=prompt, max_tokens=count, **fields))
         tokens = [token for response in responses for token in response.token_ids]
@@ -202,7 +204,9 @@ class Mesh:
 
 @contextmanager
 def serve(model, *flags, **options):
+    """Unless the flags say otherwise, every prompt is handed off, as with `route`."""
     mesh = Mesh()
+    mesh.flags += ALWAYS_HAND_OFF
     flags = flags if "--device" in flags else ("--device", "cpu", *flags)
     with mesh.channel, Process("serve", model, *mesh.flags, *flags, **options) as mesh.process:
         mesh.process.wait_for(mesh.healthy)
@@ -218,10 +222,10 @@ class Worker(Process):
 
 
 @contextmanager
-def route(model, *workers, host="127.0.0.1", **options):
+def route(model, *workers, flags=(), host="127.0.0.1", **options):
     """A router in front of workers that were started one by one."""
     mesh = Mesh(host)
-    flags = [*mesh.flags, "--host", host, "--wait-for-workers"]
+    flags = [*mesh.flags, "--host", host, "--wait-for-workers", *ALWAYS_HAND_OFF, *flags]
     for role in "prefill", "decode":
         flags += [f"--{role}-workers", ",".join(w.address for w in workers if w.role == role)]
     with mesh.channel, Process("router", model, *flags, **options) as mesh.process:

@@ -1,0 +1,35 @@
+"""Every setting, declared once. Its flag, its variable and docs/settings.md derive from it."""
+
+from kvmesh.settings.access import FrontAccess, MeshAccess
+from kvmesh.settings.clients import AnswerSettings, ClientSettings
+from kvmesh.settings.engine import DoctorSettings, EngineSettings, LinkSettings
+from kvmesh.settings.rules import Rule, Settings, check_value, flag
+from kvmesh.settings.services import (
+    DiscoverySettings,
+    DrainSettings,
+    MeshSettings,
+    RouterSettings,
+    WorkerSettings,
+)
+from kvmesh.settings.text import HubSettings, TextSettings
+
+__all__ = [
+    "AnswerSettings",
+    "ClientSettings",
+    "DiscoverySettings",
+    "DoctorSettings",
+    "DrainSettings",
+    "EngineSettings",
+    "FrontAccess",
+    "HubSettings",
+    "LinkSettings",
+    "MeshAccess",
+    "MeshSettings",
+    "RouterSettings",
+    "Rule",
+    "Settings",
+    "TextSettings",
+    "WorkerSettings",
+    "check_value",
+    "flag",
+]

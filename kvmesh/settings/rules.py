@@ -1,0 +1,43 @@
+"""How a setting is declared and checked."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from kvmesh.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Rule:
+    help: str
+    low: float | None = None
+    high: float | None = None
+    choices: tuple[str, ...] = ()
+    alias: str = ""  # vLLM's name for it
+    per_pool: bool = False  # `serve` also takes --prefill-NAME and --decode-NAME
+    secret: bool = False  # never put on a command line, where any user could read it
+
+
+def setting(default: Any, help: str, **rule: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_value(name: str, rule: Rule, value: Any) -> None:
+    if value is None:
+        return
+    if rule.choices and value not in rule.choices:
+        raise StartupError(f"{flag(name)} cannot be {value!r}; use {', '.join(rule.choices)}")
+    if rule.low is not None and not rule.low <= value <= (rule.high or 2**31 - 1):
+        span = f"from {rule.low} to {rule.high or 2**31 - 1}"
+        raise StartupError(f"{flag(name)} cannot be {value}; use a value {span}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            check_value(field.name, field.metadata["rule"], getattr(self, field.name))

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kvmesh.errors import InvalidRequest
 
 MAX_TOP_LOGPROBS = 20
+# Prompt tokens times one more than their alternatives. At 18 bytes each, they fit in a message.
+MAX_PROMPT_SCORES = 1 << 20
 
 FinishReason = Literal["stop", "length"]
 
@@ -39,11 +41,19 @@ class SamplingParams:
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "seed": (-(2**63) <= self.seed < 2**63, "a signed 64-bit integer"),
             "top_logprobs": (0 <= self.top_logprobs <= MAX_TOP_LOGPROBS, "from 0 to 20"),
+            "presence_penalty": (-2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            "frequency_penalty": (-2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
+            "min_tokens": (0 <= self.min_tokens <= self.max_tokens, "from 0 to max_tokens"),
         }
         for name, (holds, rule) in rules.items():
             if not holds:
                 called = "the number of logprobs" if name == "top_logprobs" else name
                 raise InvalidRequest(f"{called} must be {rule}, not {getattr(self, name)}", name)
+        if not all(-100 <= bias <= 100 for _, bias in self.logit_bias):
+            raise InvalidRequest("each logit_bias must be from -100 to 100", "logit_bias")
+        if len(dict(self.logit_bias)) < len(self.logit_bias):
+            raise InvalidRequest("logit_bias names an id twice; name each once", "logit_bias")
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,7 @@ class Request:
     sampling: SamplingParams | None  # None asks only for the prompt's KV, on a prefill worker
     cache_salt: str = ""
     output: tuple[int, ...] = ()  # what another worker generated, which counts as this one's own
+    vocabulary: bytes = field(default=b"", repr=False)  # for a grammar: see text/grammar.py
 
     def check(self, vocab_size: int, max_length: int) -> None:
         """Refuse what a worker with these limits could not finish."""
@@ -70,7 +81,22 @@ class Request:
         check_ids("prompt", self.prompt, vocab_size)
         check_ids("output", self.output, vocab_size)
         if self.sampling:
-            check_ids("stop_token_ids", self.sampling.stop_token_ids, vocab_size)
+            self._check_sampling(self.sampling, vocab_size)
+
+    def _check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
+        check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
+        check_ids("logit_bias", dict(sampling.logit_bias), vocab_size)
+        if sampling.min_tokens and len(sampling.stop_token_ids) == vocab_size:
+            raise InvalidRequest("every token is a stop token; drop min_tokens", "min_tokens")
+        if sampling.grammar and not self.vocabulary:
+            raise InvalidRequest("a grammar came without its vocabulary; set Request.vocabulary")
+        most = MAX_PROMPT_SCORES // (1 + sampling.top_logprobs)
+        if sampling.prompt_logprobs and len(self.prompt) > most:
+            raise InvalidRequest(
+                f"prompt logprobs with {sampling.top_logprobs} alternatives take at most {most} "
+                "prompt tokens; ask for fewer logprobs, or shorten the prompt",
+                "logprobs",
+            )
 
 
 def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:

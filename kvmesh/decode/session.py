@@ -42,6 +42,7 @@ class Session:
 
     def __init__(self) -> None:
         self.has_news = asyncio.Event()
+        self.vocabulary = b""  # the router's, for grammars
         self._response = worker_pb2.SessionResponse()
         self._jobs: dict[int, _Job] = {}
         self._leases: set[asyncio.Task[None]] = set()  # the event loop's references are weak
@@ -57,7 +58,7 @@ class Session:
                 raise Unavailable("this worker is not ready")
             if start.number in self._jobs:
                 raise InvalidRequest(f"request number {start.number} is in use")
-            job = _Job(handle, _request(start), start.prefill_address)
+            job = _Job(handle, _request(start, self.vocabulary), start.prefill_address)
             fill = bool(start.prefill_address) and len(start.prompt) > 1
             job.key = handle.add(job.request, partial(self._on_event, start.number, job), fill)
             self._jobs[start.number] = job
@@ -114,10 +115,10 @@ class Session:
         self.cancel(number)
 
 
-def _request(start: worker_pb2.Start) -> Request:
+def _request(start: worker_pb2.Start, vocabulary: bytes) -> Request:
     try:
         sampling = msgspec.msgpack.decode(start.sampling, type=SamplingParams)
     except msgspec.DecodeError as error:
         raise InvalidRequest(f"bad sampling parameters: {error}") from None
     prompt, output = list(start.prompt), tuple(start.output)
-    return Request(start.request_id, prompt, sampling, start.cache_salt, output)
+    return Request(start.request_id, prompt, sampling, start.cache_salt, output, vocabulary)

@@ -44,6 +44,7 @@ class Connection:
         self._outbox = worker_pb2.SessionRequest()
         self._has_mail = asyncio.Event()
         self._heard = False
+        self._has_vocabulary = False  # in this session
         self._load_at_beat = self._others_tokens = 0
 
     @property
@@ -115,7 +116,9 @@ class Connection:
             status.blocks_used = status.requests_running = status.requests_waiting = 0
         return status
 
-    def start(self, start: worker_pb2.Start) -> tuple[int, Outputs]:
+    def start(self, start: worker_pb2.Start, vocabulary: bytes = b"") -> tuple[int, Outputs]:
+        if vocabulary and not self._has_vocabulary:
+            self._outbox.vocabulary, self._has_vocabulary = vocabulary, True
         start.number = number = next(self._numbers)
         self._requests[number] = outputs = Outputs()
         self._outdate()
@@ -168,6 +171,8 @@ class Connection:
             await self._has_mail.wait()
             self._has_mail.clear()
             mail, self._outbox = self._outbox, worker_pb2.SessionRequest()
+            if mail.vocabulary:
+                await call.write(worker_pb2.SessionRequest(vocabulary=mail.vocabulary))
             # One at a time, since many long prompts would exceed the limit on a message.
             for start in mail.starts:
                 await call.write(worker_pb2.SessionRequest(starts=[start]))
@@ -203,6 +208,7 @@ class Connection:
             outputs.put_nowait(worker_pb2.Output(error=error, error_code="UNAVAILABLE"))
         self._requests.clear()
         self._outbox.Clear()
+        self._has_vocabulary = False
         self._index.forget(self.address)  # the next session starts with the whole cache
         if self.beat.status.pid:
             self._become(admin_pb2.WORKER_STATE_LOST)

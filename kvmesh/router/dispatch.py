@@ -46,7 +46,7 @@ class Dispatcher:
             prefill_address=placement.prefill,
             sampling=msgspec.msgpack.encode(sampling),
         )
-        number, outputs = decode.start(start)
+        number, outputs = decode.start(start, request.vocabulary)
         computing.expect_prompt(
             request.id, demand.prompt_length - demand.cached.get(computing.address, 0)
         )

@@ -97,6 +97,7 @@ class WorkerService:
         self, requests: AsyncIterator[worker_pb2.SessionRequest], to: RouterSession
     ) -> None:
         async for request in requests:
+            to.vocabulary = request.vocabulary or to.vocabulary
             for start in request.starts:
                 to.start(start, self._handle)
             for number in request.cancels:

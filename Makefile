@@ -2,12 +2,14 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
+# Where .ci/run puts helm, Prometheus and the other programs that some tests need.
+export PATH := $(PATH):$(CURDIR)/.tools/bin
 # Stubs refuse a runtime older than their generator, so this is the oldest grpcio supported.
 STUB_TOOLS := grpcio-tools==1.71.0
 PROTOC = .stubgen/bin/python -m grpc_tools.protoc -Iprotos protos/kvmesh/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: run test test-quick lint stubs stubs-check gpu-check gpu-wheels
+.PHONY: run test test-quick lint stubs stubs-check dashboards gpu-check gpu-wheels
 
 run: .venv/installed
 	exec $(BIN)/kvmesh serve $(MODEL) --sample-prompt "What is the capital of France?"
@@ -33,6 +35,9 @@ stubs-check: .stubgen/installed
 	$(call PROTOC,.stubgen/out)
 	diff -r -x __init__.py -x __pycache__ .stubgen/out/kvmesh/v1 kvmesh/v1 \
 		|| { echo "the stubs are stale; run make stubs"; exit 1; }
+
+dashboards: .venv/installed-dev
+	$(BIN)/python -m scripts.dashboards
 
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py

@@ -1,0 +1,97 @@
+{{/* Takes (list $ worker), with a worker from kvmesh.workers. */}}
+{{- define "kvmesh.workerArgs" -}}
+{{- $ := first . }}
+{{- $worker := last . }}
+{{- $pool := get $.Values $worker.role -}}
+- {{ $worker.role }}
+{{ include "kvmesh.commonArgs" $ }}
+- --host=$(POD_IP)
+- --port={{ $worker.port }}
+- --metrics-port={{ $worker.metricsPort }}
+- --device={{ $.Values.device }}
+- --tp={{ $pool.tp }}
+- --pp={{ $pool.pp }}
+{{- if and $worker.firstGpu (eq $.Values.device "cuda") }}
+- --first-gpu={{ $worker.firstGpu }}
+{{- end }}
+{{- range concat $.Values.workerArgs $pool.extraArgs }}
+- {{ quote . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes root, component and pool; and follower, for a replica's nodes after the first. */}}
+{{- define "kvmesh.workerContainer" -}}
+{{- $ := .root }}
+{{- $workers := include "kvmesh.workers" (list $ .component) | fromYamlArray }}
+{{- $live := dict "httpGet" (dict "path" "/live" "port" "metrics") }}
+{{- $ready := dict "httpGet" (dict "path" "/health" "port" "metrics") }}
+{{- if eq .component "workers" }}
+{{- include "kvmesh.sharedCommand" (list $ $workers) }}
+{{- $live = include "kvmesh.askEveryWorker" (list $workers "live") | fromYaml }}
+{{- $ready = include "kvmesh.askEveryWorker" (list $workers "health") | fromYaml }}
+{{- else }}
+args:
+  {{- include "kvmesh.workerArgs" (list $ (first $workers)) | nindent 2 }}
+{{- if eq (int .pool.nodes) 1 }}
+command: [kvmesh]
+{{- else }}
+command:
+  - torchrun
+  - --nnodes={{ .pool.nodes }}
+  - --nproc-per-node={{ (first $workers).gpus }}
+  - --node-rank=$(LWS_WORKER_INDEX)
+  - --master-addr=$(LWS_LEADER_ADDRESS)
+  - --rdzv-conf=timeout=1800
+  - --module
+  - kvmesh
+env:  # or torchrun would kill its ranks 30 s into the drain
+  - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: {{ add $.Values.drainSeconds 10 | quote }}}
+{{- end }}
+{{- end }}
+{{- $gpus := 0 }}
+{{- range $workers }}{{ $gpus = add $gpus .gpus }}{{ end }}
+{{- $limits := ternary (dict "limits" (dict $.Values.gpuResource $gpus)) dict (eq $.Values.device "cuda") }}
+resources: {{ merge $limits .pool.resources | toJson }}
+{{- if not .follower }}
+ports:
+  {{- range $index, $worker := $workers }}
+  - {name: grpc{{ if $index }}-{{ $index }}{{ end }}, containerPort: {{ .port }}}
+  - {name: {{ .metricsName }}, containerPort: {{ .metricsPort }}}
+  {{- end }}
+{{ include "kvmesh.probes" (dict "live" $live "ready" $ready) }}
+{{- end }}
+{{- end }}
+
+{{/*
+A GPU is given to one container, so workers that share NVLink share a container. Each is restarted
+alone, since the others take over its requests. Takes (list $ workers).
+*/}}
+{{- define "kvmesh.sharedCommand" }}
+command: [bash, -c]
+args:
+  - |
+    keep() {
+      trap 'kill $!; wait; exit 0' TERM
+      while true; do
+        kvmesh "$@" & wait $!
+        sleep 5 & wait $!
+      done
+    }
+    trap 'kill `jobs -p`; wait; exit 0' TERM
+    {{- range $worker := last . }}
+    keep {{- range include "kvmesh.workerArgs" (list (first $) $worker) | fromYamlArray }} {{ replace "'" "'\\''" . | squote | replace "\n" "'$'\\n''" }}{{ end }} &
+    {{- end }}
+    wait
+{{- end }}
+
+{{/* Takes (list workers route). */}}
+{{- define "kvmesh.askEveryWorker" -}}
+exec:
+  command:
+    - bash
+    - -c
+    - |
+      [[ $POD_IP == *:* ]] && POD_IP="[$POD_IP]"
+      curl --silent --show-error --fail --fail-early --noproxy '*' --max-time 4
+      {{- range first . }} "http://$POD_IP:{{ .metricsPort }}/{{ last $ }}"{{ end }}
+{{- end }}

@@ -1,0 +1,185 @@
+"""What the chart renders, and what it refuses."""
+
+import re
+
+import pytest
+import yaml
+
+from tests.deploy.programs import CHART, EXAMPLES, ROOT, helm, render, templates
+
+GPU = "nvidia.com/gpu"
+
+
+def pod(objects, component):
+    return objects["Deployment", f"kvmesh-{component}"]["spec"]["template"]["spec"]
+
+
+def gpus(spec):
+    return spec["containers"][0]["resources"].get("limits", {}).get(GPU)
+
+
+@pytest.mark.parametrize("example", ["default", *sorted(EXAMPLES)])
+def test_lint(example):
+    helm("lint", "--strict", CHART, values=[EXAMPLES.get(example, {})])
+
+
+def test_the_defaults_have_gpus_and_two_routers_and_need_no_crd():
+    objects = render()
+    assert objects["Deployment", "kvmesh-router"]["spec"]["replicas"] == 2
+    assert [gpus(pod(objects, name)) for name in ("router", "prefill", "decode")] == [None, 1, 1]
+    groups = {thing["apiVersion"] for thing in objects.values()}
+    assert groups == {"v1", "apps/v1", "policy/v1", "networking.k8s.io/v1"}
+    for pool in "prefill", "decode":
+        strategy = objects["Deployment", f"kvmesh-{pool}"]["spec"]["strategy"]
+        assert strategy["rollingUpdate"]["maxSurge"] == 0
+
+
+def test_gpus_follow_from_the_layout():
+    objects = render({"prefill": {"tp": 2, "pp": 3}, "decode": {"tp": 4, "pp": 2, "nodes": 2}})
+    assert gpus(pod(objects, "prefill")) == 6
+    group = templates(objects["LeaderWorkerSet", "kvmesh-decode"])
+    assert [gpus(template["spec"]) for template in group] == [4, 4]
+    assert gpus(pod(render(EXAMPLES["cpu"]), "decode")) is None
+
+
+def test_workers_that_share_a_pod_get_gpus_of_their_own():
+    spec = pod(render(EXAMPLES["one-node"], {"prefill": {"replicas": 1, "tp": 4}}), "workers")
+    [script] = spec["containers"][0]["args"]
+    assert (gpus(spec), re.findall(r"--first-gpu=(\d+)", script)) == (8, ["4", "6"])
+
+
+def test_shared_memory_is_sized_and_the_grace_period_fits_the_drain():
+    objects = render({"shmSize": "3Gi", "drainSeconds": 600, "decode": {"tp": 2}})
+    spec = pod(objects, "decode")
+    [mount] = [m for m in spec["containers"][0]["volumeMounts"] if m["mountPath"] == "/dev/shm"]
+    [volume] = [v for v in spec["volumes"] if v["name"] == mount["name"]]
+    assert volume["emptyDir"] == {"medium": "Memory", "sizeLimit": "3Gi"}
+    for component in "router", "prefill", "decode":
+        spec = pod(objects, component)
+        assert "--drain-seconds=600" in spec["containers"][0]["args"]
+        assert spec["terminationGracePeriodSeconds"] >= 610
+
+
+@pytest.mark.parametrize("component", ["router", "prefill", "decode"])
+def test_a_pool_takes_its_own_pod_settings(component):
+    placed = {
+        "nodeSelector": {"pool": "a"},
+        "tolerations": [{"operator": "Exists"}],
+        "affinity": {"podAntiAffinity": {}},
+        "priorityClassName": "high",
+        "runtimeClassName": "nvidia",
+    }
+    home, cache = {"name": "HOME", "value": "/m"}, {"name": "cache", "hostPath": {"path": "/nvme"}}
+    mount = {"name": "cache", "mountPath": "/m"}
+    extras = {
+        "extraArgs": ["--a=b: c"],
+        "extraEnv": [home],
+        "extraVolumes": [cache],
+        "extraVolumeMounts": [mount],
+        "resources": {"limits": {"memory": "9Gi"}},
+        "securityContext": {"readOnlyRootFilesystem": False},
+    }
+    objects = render({component: placed | extras, "imagePullSecrets": [{"name": "registry"}]})
+    spec = pod(objects, component)
+    [container] = spec["containers"]
+    assert spec.items() >= {**placed, "imagePullSecrets": [{"name": "registry"}]}.items()
+    assert container["args"][-1] == "--a=b: c"
+    assert [entry for entry in container["env"] if entry["name"] == "HOME"] == [home]
+    assert [volume for volume in spec["volumes"] if volume["name"] == "cache"] == [cache]
+    assert mount in container["volumeMounts"]
+    assert container["resources"]["limits"]["memory"] == "9Gi"
+    assert container["securityContext"]["readOnlyRootFilesystem"] is False
+    for other in {"router", "prefill", "decode"} - {component}:
+        assert not pod(objects, other).keys() & placed.keys()
+
+
+def test_a_secret_stands_only_in_its_secret_and_restarts_the_pods_that_use_it():
+    before, after = (render({"secrets": {"apiKey": {"value": key}}}) for key in ("sk-1", "sk-2"))
+    assert "sk-1" not in yaml.safe_dump(list(before.values()))
+    changed = {key for key in before if before[key] != after[key]}
+    assert changed == {("Secret", "kvmesh"), ("Deployment", "kvmesh-router")}
+
+
+def test_existing_secrets_and_claims_are_named_and_not_made():
+    objects = render(
+        {
+            "secrets": {"hubToken": {"existingSecret": "hub", "key": "token"}},
+            "tls": {"existingSecret": "public"},
+            "cache": {"existingClaim": "weights"},
+        }
+    )
+    assert not {kind for kind, _ in objects} & {"Secret", "PersistentVolumeClaim"}
+    spec = pod(objects, "router")
+    source = {"secretKeyRef": {"name": "hub", "key": "token"}}
+    assert {"name": "HF_TOKEN", "valueFrom": source} in spec["containers"][0]["env"]
+    assert {"name": "tls", "secret": {"secretName": "public"}} in spec["volumes"]
+    assert {"name": "cache", "persistentVolumeClaim": {"claimName": "weights"}} in spec["volumes"]
+
+
+def test_outsiders_reach_only_the_apis_and_the_metrics():
+    clients, scrapers = ([{"podSelector": {"matchLabels": {"app": app}}}] for app in "ab")
+    objects = render(
+        EXAMPLES["one-node"], {"networkPolicy": {"clients": clients, "scrapers": scrapers}}
+    )
+
+    def selects(selector, labels):
+        return selector["podSelector"]["matchLabels"].items() <= labels.items()
+
+    def open_ports(caller, callee):
+        policies = [o["spec"] for (kind, _), o in objects.items() if kind == "NetworkPolicy"]
+        rules = [r for policy in policies if selects(policy, callee) for r in policy["ingress"]]
+        rules = [rule for rule in rules if any(selects(peer, caller) for peer in rule["from"])]
+        return {port["port"] for rule in rules for port in rule.get("ports", [{"port": "any"}])}
+
+    router, workers = (
+        templates(objects["Deployment", f"kvmesh-{name}"])[0]["metadata"]["labels"]
+        for name in ("router", "workers")
+    )
+    assert open_ports(router, workers) == open_ports(workers, workers) == {"any"}
+    assert open_ports({"app": "a"}, router) == {8000, 50051}
+    assert open_ports({"app": "a"}, workers) == open_ports({"app": "c"}, router) == set()
+    assert open_ports({"app": "b"}, workers) == {9100, 9101, 9102, 9103}
+    assert 8000 in open_ports({"app": "b"}, router)
+
+
+def test_long_release_names_stay_short_and_apart():
+    first, second = (render(EXAMPLES["rdma"], release="r" * 52 + end) for end in "ab")
+    assert max(len(name) for _, name in first) <= 63
+    assert not first.keys() & second.keys()
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ("replicas=2", "replicas"),
+        ("decode.tpp=2", "tpp"),
+        ("decode.autoscaling.max=2", "max"),
+        ("secrets.apikey.value=a", "apikey"),
+        ("router.tp=2", "tp"),
+        ("decode.tp=0", "tp"),
+        ("decode.replicas=0", "replicas"),
+        ("device=tpu", "device"),
+        ("decode.tp=3,decode.nodes=2", "does not divide its 3 ranks"),
+        (r"decode.resources.limits.nvidia\.com/gpu=2", "follows from tp"),
+        ("decode.autoscaling.enabled=true", "set monitoring.prometheusUrl"),
+        ("sharedPod.enabled=true,prefill.nodeSelector.a=b", "decode.nodeSelector"),
+        ("sharedPod.enabled=true,decode.tp=2,decode.nodes=2", "nor span nodes"),
+        ("secrets.apiKey.value=a,secrets.apiKey.existingSecret=b", "drop one"),
+        ("meshTls.cert=a,meshTls.key=b", "all of ca, cert, key"),
+        ("cache.size=1Gi,cache.existingClaim=a", "drop one"),
+    ],
+)
+def test_bad_values_are_refused_by_name(settings, named):
+    done = helm("template", "kvmesh", CHART, "--set", settings, check=False)
+    assert done.returncode and named in done.stderr
+
+
+def test_the_chart_and_the_image_agree():
+    dockerfile, objects = (ROOT / "Dockerfile").read_text(), render()
+    user = pod(objects, "decode")["securityContext"]["runAsUser"]
+    assert re.findall(r"^USER (\d+)", dockerfile, re.M) == [str(user)] * 2
+    [version] = re.findall(r'^version = "(.+)"', (ROOT / "pyproject.toml").read_text(), re.M)
+    assert pod(objects, "decode")["containers"][0]["image"] == f"kvmesh:{version}"
+    copied = {p for line in re.findall(r"^COPY (.+) \S+$", dockerfile, re.M) for p in line.split()}
+    assert copied == set(re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M))
+    assert all((ROOT / path).exists() for path in copied)

@@ -1,0 +1,153 @@
+"""The chart against a real kube-apiserver and etcd, on loopback. No pod starts there."""
+
+import json
+import secrets
+import ssl
+import urllib.request
+from contextlib import suppress
+
+import pytest
+import trustme
+import yaml
+
+from tests.deploy.programs import CHART, EXAMPLES, helm, program, render, run, templates
+from tests.support.processes import Process, free_port
+
+pytestmark = pytest.mark.slow
+
+CUSTOM_KINDS = {
+    "LeaderWorkerSet": ("leaderworkerset.x-k8s.io", "v1"),
+    "ScaledObject": ("keda.sh", "v1alpha1"),
+    "PodMonitor": ("monitoring.coreos.com", "v1"),
+    "PrometheusRule": ("monitoring.coreos.com", "v1"),
+}
+
+
+def stand_in(kind, group, version):
+    """A CRD that takes any fields. The operators' own are megabytes long."""
+    schema = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    served = {"name": version, "served": True, "storage": True}
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {
+            "name": f"{kind.lower()}s.{group}",
+            "annotations": {"api-approved.kubernetes.io": "unapproved, a stand-in"},
+        },
+        "spec": {
+            "group": group,
+            "scope": "Namespaced",
+            "names": {"kind": kind, "plural": f"{kind.lower()}s"},
+            "versions": [{**served, "schema": {"openAPIV3Schema": schema}}],
+        },
+    }
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.folder, self.port, self.token = folder, free_port(), secrets.token_hex()
+        self.url, self.kubeconfig = f"https://127.0.0.1:{self.port}", folder / "kubeconfig"
+        authority = trustme.CA()
+        certificate = authority.issue_cert("127.0.0.1")
+        authority.cert_pem.write_to_path(folder / "ca")
+        certificate.cert_chain_pems[0].write_to_path(folder / "cert")
+        certificate.private_key_pem.write_to_path(folder / "key")
+        (folder / "tokens").write_text(f"{self.token},test,test,system:masters\n")
+        server = {"server": self.url, "certificate-authority": str(folder / "ca")}
+        config = {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"token": self.token}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        self.kubeconfig.touch(0o600)
+        self.kubeconfig.write_text(json.dumps(config))
+
+    def flags(self, etcd):
+        return [
+            *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
+            f"--secure-port={self.port}",
+            f"--etcd-servers={etcd}",
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--disable-admission-plugins=ServiceAccount",  # no controller makes the default one
+            f"--token-auth-file={self.folder}/tokens",
+            f"--tls-cert-file={self.folder}/cert",
+            f"--tls-private-key-file={self.folder}/key",
+            f"--service-account-issuer={self.url}",
+            f"--service-account-key-file={self.folder}/key",
+            f"--service-account-signing-key-file={self.folder}/key",
+        ]
+
+    def ready(self):
+        trust = ssl.create_default_context(cafile=self.folder / "ca")
+        handlers = urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=trust)
+        headers = {"Authorization": f"Bearer {self.token}"}
+        request = urllib.request.Request(f"{self.url}/readyz", headers=headers)
+        with suppress(OSError), urllib.request.build_opener(*handlers).open(request, timeout=5):
+            return True
+
+    def kubectl(self, *arguments, objects=None):
+        stdin = objects and yaml.safe_dump_all(objects)
+        return run("kubectl", *arguments, input=stdin, kubeconfig=self.kubeconfig)
+
+    def helm(self, *arguments, values=()):
+        return helm(*arguments, values=values, kubeconfig=self.kubeconfig)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    etcd, apiserver, _, _ = map(program, ["etcd", "kube-apiserver", "kubectl", "helm"])
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    flags = [f"--data-dir={cluster.folder}/etcd", f"--initial-cluster=default={peers}"]
+    flags += [f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"]
+    flags += [f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"]
+    with (
+        Process(*flags, command=[etcd]) as store,
+        Process(*cluster.flags(clients), command=[apiserver]) as server,
+    ):
+        server.wait_for(cluster.ready)
+        definitions = [stand_in(kind, *api) for kind, api in CUSTOM_KINDS.items()]
+        cluster.kubectl("create", "--validate=false", "-f-", objects=definitions)
+        cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
+        yield cluster
+        server.kill()
+        store.kill()
+
+
+@pytest.mark.parametrize("example", ["default", *sorted(EXAMPLES)])
+def test_install_and_upgrade(cluster, example):
+    values, where = EXAMPLES.get(example, {}), f"--namespace={example}-mesh"
+    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+    metadata = {"name": f"{example}-mesh", "labels": labels}
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}
+    cluster.kubectl("create", "-f-", objects=[namespace])
+    cluster.helm("install", "kvmesh", CHART, where, values=[values])
+
+    changes = {
+        "image": {"tag": "next"},
+        "prefill": {"replicas": 0},
+        "decode": {"tp": 4, "extraEnv": [{"name": "HF_HOME", "value": "/tmp"}]},
+        "secrets": {"apiKey": {"value": "sk-1", "existingSecret": ""}},
+        "tls": {"cert": "a", "key": "b"},
+        "monitoring": {name: {"enabled": True} for name in ("podMonitor", "alerts", "dashboards")},
+    }
+    cluster.helm("upgrade", "kvmesh", CHART, where, values=[values, changes])
+    stored = json.loads(
+        cluster.kubectl("get", "deployments,leaderworkersets", where, "-ojson").stdout
+    )
+    specs = [template["spec"] for thing in stored["items"] for template in templates(thing)]
+    assert {spec["containers"][0]["image"] for spec in specs} == {"kvmesh:next"}
+
+    # The pods themselves, which a stand-in CRD does not check, nor Helm those of a test.
+    objects = render(values, changes).values()
+    pods = [
+        {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "p"}, "spec": pod["spec"]}
+        for thing in objects
+        for pod in templates(thing)
+    ]
+    done = cluster.kubectl("create", "--dry-run=server", where, "-f-", objects=pods)
+    assert done.stdout.count("created") == len(pods) > 2 and not done.stderr

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from kvmesh.errors import InvalidRequest
 
 MAX_TOP_LOGPROBS = 20
+MAX_BIASES = 4096  # and stop tokens under min_tokens: each is an input of every step
 # Prompt tokens times one more than their alternatives. At 18 bytes each, they fit in a message.
 MAX_PROMPT_SCORES = 1 << 20
 
@@ -52,6 +53,8 @@ class SamplingParams:
                 raise InvalidRequest(f"{called} must be {rule}, not {getattr(self, name)}", name)
         if not all(-100 <= bias <= 100 for _, bias in self.logit_bias):
             raise InvalidRequest("each logit_bias must be from -100 to 100", "logit_bias")
+        if len(self.logit_bias) > MAX_BIASES:
+            raise InvalidRequest(f"logit_bias takes at most {MAX_BIASES} ids", "logit_bias")
         if len(dict(self.logit_bias)) < len(self.logit_bias):
             raise InvalidRequest("logit_bias names an id twice; name each once", "logit_bias")
 
@@ -86,8 +89,9 @@ class Request:
     def _check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
         check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
         check_ids("logit_bias", dict(sampling.logit_bias), vocab_size)
-        if sampling.min_tokens and len(sampling.stop_token_ids) == vocab_size:
-            raise InvalidRequest("every token is a stop token; drop min_tokens", "min_tokens")
+        most = min(MAX_BIASES, vocab_size - 1)
+        if sampling.min_tokens and len(sampling.stop_token_ids) > most:
+            raise InvalidRequest(f"min_tokens takes at most {most} stop tokens", "min_tokens")
         if sampling.grammar and not self.vocabulary:
             raise InvalidRequest("a grammar came without its vocabulary; set Request.vocabulary")
         most = MAX_PROMPT_SCORES // (1 + sampling.top_logprobs)
@@ -120,6 +124,7 @@ class Output(NamedTuple):
     error: str = ""
     cached_tokens: int = 0  # of the prompt
     prompt_logprobs: tuple[Token, ...] = ()  # for all but its first token, with the first output
+    error_code: str = "INTERNAL"  # as gRPC names it
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from kvmesh.engine.arrays import Arrays
 from kvmesh.fill import Fill, FillResult
 
 
@@ -24,6 +25,8 @@ class Step(_Message, frozen=True):
     fed: bool = False  # a negative token -(i + 1) stands for sample i of the step before
     top_rows: tuple[int, ...] = ()  # samples that want top logprobs
     exports: tuple[tuple[int, int, int], ...] = ()  # key, start and end of KV to send
+    adjustments: Arrays | None = None  # for samples with biases, penalties or masks
+    scoring: Arrays | None = None  # rows whose next token is known, and wants its logprob
 
 
 class BeginFill(_Message, frozen=True):
@@ -42,6 +45,7 @@ class Samples(Struct, frozen=True, array_like=True):
     logprobs: list[float]  # NaN where the logits held one
     top_ids: list[list[int]]  # one list for each of the step's top_rows
     top_logprobs: list[list[float]]
+    scores: "list[Samples]" = []  # for the step's `scoring`, in slices; tops for all rows or none
 
 
 class StepDone(_Message, frozen=True):

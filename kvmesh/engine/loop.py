@@ -20,8 +20,10 @@ from kvmesh.engine.commands import (
     Step,
     StepDone,
 )
+from kvmesh.engine.guides import Guides
 from kvmesh.engine.packing import Packer
-from kvmesh.errors import Overloaded
+from kvmesh.engine.samples import keep_scores, read_tokens, take_scores, trimmed
+from kvmesh.errors import Overloaded, RequestError
 from kvmesh.fill import UNWANTED, Destination, Fill, FillResult
 from kvmesh.metrics import WorkerMetrics
 from kvmesh.request import Output, Request, Token
@@ -89,6 +91,7 @@ class Engine:
         self._metrics = metrics
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()  # see `add`
         self._sequences: dict[int, Sequence] = {}
+        self._guides = Guides(self._inbox.put, self._fail)
         self._destinations: dict[int, Destination] = {}
         self._fills: dict[int, _OpenFill] = {}
         self._steps: deque[_StepInFlight] = deque()
@@ -108,7 +111,10 @@ class Engine:
         """With `fill`, its prompt's KV is to be received, or sent `to` another replica."""
         if self._inbox.qsize() + self.load.waiting >= MAX_WAITING:
             raise Overloaded(f"{MAX_WAITING} requests are waiting for this worker; retry later")
-        self._inbox.put(partial(self._add, Sequence(key, request, fill), to))
+        sequence = Sequence(key, request, fill)
+        self._inbox.put(partial(self._add, sequence, to))
+        if sequence.paused:
+            self._guides.start(sequence, request)
 
     def cancel(self, key: int) -> None:
         self._inbox.put(partial(self._cancel, key))
@@ -177,6 +183,11 @@ class Engine:
             self._scheduler.cancel(sequence)
             self._drop_fill(key, "the request was cancelled")
 
+    def _fail(self, sequence: Sequence, error: RequestError) -> None:
+        if not sequence.done:
+            self._cancel(sequence.key)
+            self._events.append(Output(sequence.key, error=str(error), error_code=error.grpc_code))
+
     def _begin_fill(self, sequence: Sequence) -> None:
         to = self._destinations.pop(sequence.key, None)
         start = to.start if to else sequence.computed
@@ -224,7 +235,10 @@ class Engine:
             self._sequences.pop(result.key, None)
 
     def _commit(self, flight: _StepInFlight) -> None:
-        tokens = iter(_tokens(flight.step, flight.samples) if flight.samples else ())
+        samples = flight.samples
+        tokens = iter(read_tokens(samples, flight.step.top_rows) if samples else ())
+        if samples and samples.scores:
+            keep_scores(flight.chunks, samples.scores)
         prompt_tokens = generated = 0
         for chunk in flight.chunks:
             sequence = chunk.sequence
@@ -232,21 +246,8 @@ class Engine:
             token = next(tokens) if chunk.samples else None
             if token is None or sequence.done or sequence.sampling is None:
                 self._scheduler.commit(chunk, None)
-            elif math.isnan(token.logprob):
-                self._cancel(sequence.key)
-                self._scheduler.commit(chunk, None)
-                error = "the model's logits were not finite; try --dtype float32"
-                self._events.append(Output(sequence.key, error=error))
             else:
-                generated += 1
-                if token.top:
-                    token = token._replace(top=token.top[: sequence.sampling.top_logprobs])
-                reason = self._scheduler.commit(chunk, token.id)
-                self._events.append(
-                    Output(sequence.key, (token,), reason, "", sequence.cached_tokens or 0)
-                )
-                if reason:
-                    del self._sequences[sequence.key]
+                generated += self._on_token(chunk, trimmed(token, sequence))
         self._metrics.prompt_tokens.inc(prompt_tokens)
         self._metrics.generated_tokens.inc(generated)
         now = time.monotonic()
@@ -255,9 +256,20 @@ class Engine:
             self.prefill_rate += (rate - self.prefill_rate) * (0.25 if self.prefill_rate else 1)
         self._committed = now
 
-
-def _tokens(step: Step, samples: Samples) -> list[Token]:
-    tokens = list(map(Token, samples.tokens, samples.logprobs))
-    for row, ids, values in zip(step.top_rows, samples.top_ids, samples.top_logprobs, strict=True):
-        tokens[row] = tokens[row]._replace(top=tuple(zip(ids, values, strict=True)))
-    return tokens
+    def _on_token(self, chunk: Chunk, token: Token) -> bool:
+        """Commit a chunk that sampled. Returns whether its token was fit to send."""
+        sequence = chunk.sequence
+        scores = take_scores(sequence) if sequence.score_end else ()
+        if math.isnan(token.logprob) or (scores and any(math.isnan(s.logprob) for s in scores)):
+            error = RequestError("the model's logits were not finite; try --dtype float32")
+            self._fail(sequence, error)
+            self._scheduler.commit(chunk, None)
+            return False
+        reason = self._scheduler.commit(chunk, token.id)
+        cached = sequence.cached_tokens or 0
+        self._events.append(Output(sequence.key, (token,), reason, "", cached, scores))
+        if reason:
+            del self._sequences[sequence.key]
+        elif sequence.mask:
+            self._guides.advance(sequence)
+        return True

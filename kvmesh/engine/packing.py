@@ -1,17 +1,20 @@
 """A step's inputs as one array of int32s: one copy to the device, one message to other ranks."""
 
 import itertools
+import math
 from collections.abc import Sequence as Items
 from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from kvmesh.engine.arrays import Arrays
 from kvmesh.engine.commands import Step, StepShape
 from kvmesh.request import SamplingParams
-from kvmesh.scheduler.sequence import Chunk
+from kvmesh.scheduler.sequence import Chunk, Sequence
 
 GREEDY_BELOW = 1e-5  # lower temperatures would overflow the logits
-_PADDING = SamplingParams(max_tokens=1, temperature=0)
+_GREEDY = SamplingParams(max_tokens=1, temperature=0)
 
 
 @lru_cache(maxsize=1024)
@@ -38,6 +41,7 @@ class Packer:
         self._block_size = block_size
         self._graph_sizes = graph_sizes
         self._sampled: dict[int, int] = {}  # by key, its place among the last step's samples
+        self._biases = WeakKeyDictionary[Sequence, dict[bool, tuple[np.ndarray, np.ndarray]]]()
 
     def pack(self, number: int, chunks: list[Chunk]) -> Step:
         """The chunks of one token must come first."""
@@ -58,12 +62,16 @@ class Packer:
                 firsts + [0] * padding,
                 ends + [1] * padding,
             )
-            samples, sampling = samples + [True] * padding, sampling + [_PADDING] * padding
+            samples, sampling = samples + [True] * padding, sampling + [_GREEDY] * padding
             tables += [bytes(4)] * padding
         lengths, samples_mask = np.array(ends), np.array(samples)
         counts = lengths - np.array(firsts)
         inputs = {"tokens": tokens, **self._locate(counts, lengths, tables)}
         inputs["sample_rows"] = inputs["starts"][1:][samples_mask] - 1
+        top_rows = tuple(row for row, params in enumerate(sampling) if params.top_logprobs)
+        adjusted = [c for c in chunks if c.end < c.sequence.adjusted_end and c.samples]
+        for chunk in adjusted:  # it is sampled again, so the cheapest way will do here
+            sampling[self._sampled[chunk.sequence.key]] = _GREEDY
         inputs |= _sampling_inputs(sampling, lengths[samples_mask])
 
         decodes = int(np.cumprod(counts == 1).sum())
@@ -77,9 +85,49 @@ class Packer:
             StepShape(len(tokens), len(counts), len(sampling), decodes, longest),
             packed.tobytes(),
             fed=min(tokens) < 0,
-            top_rows=tuple(row for row, params in enumerate(sampling) if params.top_logprobs),
+            top_rows=top_rows,
             exports=tuple((s.key, start, end) for s, start, end, _ in chunks if s.fill),
+            adjustments=self._adjustments(adjusted) if adjusted else None,
+            scoring=_scoring(chunks, inputs["starts"]),
         )
+
+    def _adjustments(self, chunks: list[Chunk]) -> Arrays:
+        """Rows with masks come first. Biases and tallies lie end to end, with a size for each row.
+
+        A tally leaves out the sequence's last token, which under look-ahead is still in flight.
+        """
+        chunks.sort(key=lambda chunk: not chunk.sequence.mask)
+        sequences = [chunk.sequence for chunk in chunks]
+        sampling = [sequence.sampling for sequence in sequences if sequence.sampling]
+        biases = [self._bias(chunk.sequence, chunk.end) for chunk in chunks]
+        tallies = [sequence.tally for sequence in sequences if sequence.tally]
+        for sequence, _, end, _ in chunks:
+            if sequence.tally:
+                sequence.tally.advance(sequence.tokens, end - 1)
+        filters = _sampling_inputs(sampling, np.array([chunk.end for chunk in chunks]))
+        return Arrays.join(
+            rows=_words([self._sampled[sequence.key] for sequence in sequences]),
+            **{name: _words(values) for name, values in filters.items()},
+            masks=[sequence.mask for sequence in sequences],
+            bias_sizes=_words([len(ids) for ids, _ in biases]),
+            bias_ids=[ids for ids, _ in biases],
+            biases=[values for _, values in biases],
+            tally_sizes=_words([len(s.tally.ids) if s.tally else 0 for s in sequences]),
+            tally_ids=[tally.ids for tally in tallies],
+            tally_counts=[tally.counts for tally in tallies],
+            last_is_output=_words([chunk.end > chunk.sequence.prompt_length for chunk in chunks]),
+            penalties=[np.array(list(map(_penalties, sampling)), np.float32)] if tallies else [],
+        )
+
+    def _bias(self, sequence: Sequence, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """Ids and what to add to their logits. A mask takes care of `min_tokens` by itself."""
+        params, known = sequence.sampling or _GREEDY, self._biases.setdefault(sequence, {})
+        early = position < sequence.prompt_length + params.min_tokens and not sequence.mask
+        if early not in known:
+            banned = dict.fromkeys(params.stop_token_ids if early else (), -math.inf)
+            bias = dict(params.logit_bias) | banned
+            known[early] = np.array([*bias], np.int32), np.array([*bias.values()], np.float32)
+        return known[early]
 
     def _locate(self, counts: np.ndarray, lengths: np.ndarray, tables: list[bytes]) -> dict:
         starts = np.concatenate([[0], counts.cumsum()])
@@ -96,6 +144,30 @@ class Packer:
             "table_starts": table_starts,
             "tables": blocks,
         }
+
+
+def _scoring(chunks: list[Chunk], starts: np.ndarray) -> Arrays | None:
+    """Rows, and the token that follows each. `top_rows` is all of them, or none."""
+    rows: list[int] = []
+    tokens: list[int] = []
+    tops = False
+    for index, (sequence, start, end, _) in enumerate(chunks):
+        if sequence.score_end and (span := sequence.unscored(start, end)):
+            rows += (starts[index] - start + np.array(span)).tolist()
+            tokens += sequence.tokens[span.start + 1 : span.stop + 1]
+            tops |= bool(sequence.sampling and sequence.sampling.top_logprobs)
+    if not rows:
+        return None
+    return Arrays.join(rows=_words(rows), tokens=_words(tokens), top_rows=_words(rows * tops))
+
+
+def _words(values: Items[int] | np.ndarray) -> list[np.ndarray]:
+    return [np.asarray(values, np.int32)]
+
+
+def _penalties(params: SamplingParams) -> tuple[float, float, float]:
+    repetition = min(max(params.repetition_penalty, 1e-30), 1e30)  # so that logits stay finite
+    return repetition, params.frequency_penalty, params.presence_penalty
 
 
 def _sampling_inputs(sampling: list[SamplingParams], positions: np.ndarray) -> dict:

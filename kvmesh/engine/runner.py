@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvmesh.engine.adjusting import adjust
+from kvmesh.engine.arrays import Arrays
 from kvmesh.engine.budget import Plan
 from kvmesh.engine.commands import Samples, Step, StepShape
 from kvmesh.engine.packing import sections
@@ -23,6 +25,7 @@ class _Result:
     stream: Stream | None = None  # of any stage but the last
     logits: Tensor | None = None
     sampled: Sampled | None = None
+    finished: Tensor | None = None  # every row as the head reads it, if the step scores any
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,22 @@ class Pending:
 
     mark: Mark
     results: list[Tensor]
+    scores: list[list[Tensor]]
 
     def wait(self) -> Samples | None:
         self.mark.wait()
-        if not self.results:
+        if not self.results and not self.scores:
             return None
-        tokens, logprobs, normalizers, *top = (tensor.numpy() for tensor in self.results)
-        logprobs = np.where(np.isfinite(normalizers), logprobs, np.nan)
-        ids, values = (array.tolist() for array in top) if top else ([], [])
-        return Samples(tokens.tolist(), logprobs.tolist(), ids, values)
+        samples = _listed(self.results) if self.results else Samples([], [], [], [])
+        samples.scores.extend(map(_listed, self.scores))
+        return samples
+
+
+def _listed(results: list[Tensor]) -> Samples:
+    tokens, logprobs, normalizers, *top = (tensor.numpy() for tensor in results)
+    logprobs = np.where(np.isfinite(normalizers), logprobs, np.nan)
+    ids, values = (array.tolist() for array in top) if top else ([], [])
+    return Samples(tokens.tolist(), logprobs.tolist(), ids, values)
 
 
 class Runner:
@@ -61,6 +71,7 @@ class Runner:
         self._hidden = ops.empty(0 if shard.first else plan.step_tokens, shape.hidden_size).zero_()
         self._captured: dict[StepShape, Callable[[], _Result]] = {}
         self._previous = _Result()
+        self._score_rows = max(8, sequences // 8 * 4)  # in fours, to keep each slice aligned
 
     def launch(self, step: Step, on_kv: Callable[[int], None]) -> Pending:
         """Decode steps replay a capture, made on first use. Only others call `on_kv`."""
@@ -71,13 +82,20 @@ class Runner:
         if shape.rows == shape.samples:
             result = self.capture(shape)()
         else:
-            result = self.ops.run(partial(self.compute, shape, on_kv))
+            result = self.ops.run(partial(self.compute, shape, on_kv, bool(step.scoring)))
         self._previous = result
         if self._pipeline and result.stream:
             x, residual = result.stream
             self._pipeline.send(x.clone() if residual is None else x + residual)
-        results = self._download(step, result) if shard.tp_rank == 0 else []
-        return Pending(Mark(self.ops.device), results)
+        results, scores = [], []
+        if result.logits is not None and result.sampled:
+            if step.adjustments:  # on every rank, since each feeds its own next step
+                self._resample(step, step.adjustments, result.logits, result.sampled)
+            if shard.tp_rank == 0:
+                results = self._report(step, result.logits, result.sampled)
+        if step.scoring and result.finished is not None:
+            scores = list(filter(None, self._score(step.scoring, result.finished)))
+        return Pending(Mark(self.ops.device), results, scores)
 
     def warm_up_transfers(self) -> None:
         """Copy a token of block 0 out and back, which compiles the kernels that links use."""
@@ -92,7 +110,9 @@ class Runner:
             self._captured[shape] = self.ops.capture(partial(self.compute, shape, None))
         return self._captured[shape]
 
-    def compute(self, shape: StepShape, on_kv: Callable[[int], None] | None) -> _Result:
+    def compute(
+        self, shape: StepShape, on_kv: Callable[[int], None] | None, scoring: bool = False
+    ) -> _Result:
         """All that a capture holds: from the input buffer to sampled tokens."""
         decoder = self._decoder
         batch, sample_rows, sampling = unpack(self._inputs, shape)
@@ -101,9 +121,10 @@ class Runner:
         if not decoder.shard.last:
             return _Result(stream)
         if not shape.samples:
-            return _Result()
-        logits = decoder.logits(stream, sample_rows)
-        return _Result(None, logits, self.ops.sample(logits, sampling))
+            return _Result(finished=decoder.finish(stream) if scoring else None)
+        x = decoder.finish(stream)
+        logits = decoder.logits(x, sample_rows)
+        return _Result(None, logits, self.ops.sample(logits, sampling), x if scoring else None)
 
     def _load(self, step: Step) -> None:
         inputs = self._on_host(bytearray(step.inputs))
@@ -113,18 +134,46 @@ class Runner:
             sampled = self._previous.sampled.tokens.index_select(0, (-1 - tokens).clamp_(min=0))
             torch.where(tokens < 0, sampled, tokens, out=tokens)
 
-    def _download(self, step: Step, result: _Result) -> list[Tensor]:
-        if result.sampled is None or result.logits is None:
+    def _resample(self, step: Step, adjustments: Arrays, logits: Tensor, sampled: Sampled) -> None:
+        """Choose the adjusted rows' tokens again. Their logprobs stay the raw logits'."""
+        batch, sample_rows, _ = unpack(self._inputs, step.shape)
+        inputs = self._upload(adjustments)
+        adjusted = adjust(logits, batch.tokens.index_select(0, sample_rows), inputs)
+        rows, (tokens, _, left) = inputs["rows"], self.ops.sample(adjusted, _sampling(inputs))
+        logprobs = logits[rows, tokens] - sampled.normalizers[rows]
+        sampled.tokens[rows] = tokens
+        sampled.logprobs[rows] = logprobs.masked_fill_(~left.isfinite(), torch.nan)
+
+    def _score(self, scoring: Arrays, finished: Tensor) -> list[list[Tensor]]:
+        """A slice at a time, so that a long chunk needs no more logits than a full batch."""
+        inputs, size = self._upload(scoring), self._score_rows
+        slices = zip(inputs["rows"].split(size), inputs["tokens"].split(size), strict=True)
+        tops = bool(len(inputs["top_rows"]))
+        return [self._score_slice(finished, rows, tokens, tops) for rows, tokens in slices]
+
+    def _score_slice(self, x: Tensor, rows: Tensor, tokens: Tensor, tops: bool) -> list[Tensor]:
+        logits = self._decoder.logits(x, rows)
+        if self._decoder.shard.tp_rank:
             return []
-        tensors = list(result.sampled)
+        # The sampler's own sum, so that a token scores the bits that it was generated with.
+        zeros = rows.new_zeros(len(rows))
+        greedy = dict.fromkeys(("temperature", "top_k", "top_p", "min_p"), zeros)
+        sampled = self.ops.sample(logits, _sampling({**greedy, "keys": zeros.repeat(2)}))
+        logprobs = logits.gather(1, tokens.long()[:, None])[:, 0] - sampled.normalizers
+        top = _top(logits, sampled.normalizers) if tops else []
+        return _download([tokens, logprobs, sampled.normalizers, *top])
+
+    def _report(self, step: Step, logits: Tensor, sampled: Sampled) -> list[Tensor]:
+        tensors = list(sampled)
         if step.top_rows:
             rows = self._on_host(np.array(step.top_rows, np.int32))
             rows = rows.to(self.ops.device, non_blocking=True)
-            # Always the same count, so that ties fall the same way whatever the neighbours ask.
-            count = min(MAX_TOP_LOGPROBS, result.logits.shape[1])
-            values, ids = result.logits.index_select(0, rows).topk(count)
-            tensors += [ids, values - result.sampled.normalizers.index_select(0, rows)[:, None]]
-        return [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+            tensors += _top(logits.index_select(0, rows), sampled.normalizers.index_select(0, rows))
+        return _download(tensors)
+
+    def _upload(self, arrays: Arrays) -> dict[str, Tensor]:
+        words = self._on_host(bytearray(arrays.data)).to(self.ops.device, non_blocking=True)
+        return {name: words[start:end] for name, (start, end) in arrays.spans.items()}
 
     def _on_host(self, data: bytearray | np.ndarray) -> Tensor:
         """A copy from pageable memory would wait for the stream."""
@@ -137,9 +186,21 @@ def unpack(inputs: Tensor, shape: StepShape) -> tuple[Batch, Tensor, Sampling]:
     layout = sections(shape.rows, shape.sequences, shape.samples)
     views = {name: inputs[section] for name, section in layout.items()}
     sample_rows = views.pop("sample_rows")
-    filters = {
-        name: views.pop(name).view(torch.float32) for name in ("temperature", "top_p", "min_p")
-    }
-    sampling = Sampling(top_k=views.pop("top_k"), keys=views.pop("keys").view(-1, 2), **filters)
+    sampling = _sampling({name: views.pop(name) for name in Sampling.__annotations__})
     batch = Batch(**views, decodes=shape.decodes, longest_chunk=shape.longest_chunk)
     return batch, sample_rows, sampling
+
+
+def _sampling(words: dict[str, Tensor]) -> Sampling:
+    floats = {name: words[name].view(torch.float32) for name in ("temperature", "top_p", "min_p")}
+    return Sampling(top_k=words["top_k"], keys=words["keys"].view(-1, 2), **floats)
+
+
+def _top(logits: Tensor, normalizers: Tensor) -> list[Tensor]:
+    # Always the same count, so that ties fall the same way whatever the neighbours ask.
+    values, ids = logits.topk(min(MAX_TOP_LOGPROBS, logits.shape[1]))
+    return [ids, values - normalizers[:, None]]
+
+
+def _download(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]

@@ -61,13 +61,14 @@ class Decoder:
             stream = block(layer, stream, partial(self._attention, layer, pages, batch, written))
         return stream
 
-    def logits(self, stream: Stream, rows: Tensor) -> Tensor:
+    def finish(self, stream: Stream) -> Tensor:
+        """What the head reads. The stream may be overwritten."""
+        if self.shape.final_norm:
+            return self.ops.norm(*stream, self._final_norm)[0]
+        return self._joined(stream)
+
+    def logits(self, x: Tensor, rows: Tensor) -> Tensor:
         ops = self.ops
-        x = (
-            ops.norm(*stream, self._final_norm)[0]
-            if self.shape.final_norm
-            else self._joined(stream)
-        )
         x = ops.take(x, rows)
         if self._projected:
             x = ops.linear(x, self._project_out)

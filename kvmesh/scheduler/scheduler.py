@@ -54,6 +54,8 @@ class Scheduler:
             sequence = self.waiting[0]
             size, length = self.limits.block_size, len(sequence.tokens)
             hits = self.pages.find(self._names(sequence, length))
+            if unscored := sequence.unscored(0, length):  # a cached block gives no logits
+                del hits[unscored.start // size :]
             whole = len(hits) * size == length
             if whole and sequence.sampling:  # its last token must run, and not in a shared block
                 hits.pop()
@@ -151,7 +153,10 @@ class Scheduler:
             if sequence.done or not sequence.blocks or (sequence.fill and sequence.sampling):
                 continue
             known = len(sequence.tokens) + sequence.unsampled
-            if sequence.unsampled and not (look_ahead and known < sequence.length_limit):
+            if sequence.paused or (
+                sequence.unsampled  # a mask depends on the token before it
+                and (not look_ahead or sequence.mask or known >= sequence.length_limit)
+            ):
                 continue
             if known > len(sequence.blocks) * block_size and not self._grow(sequence):
                 break  # younger sequences rest too, so that their steps end and one can give way

@@ -3,7 +3,8 @@
 from array import array
 from typing import NamedTuple
 
-from kvmesh.request import FinishReason, Request
+from kvmesh.request import FinishReason, Request, SamplingParams, Token
+from kvmesh.scheduler.tally import Tally
 
 
 class Sequence:
@@ -24,17 +25,42 @@ class Sequence:
         self.unsampled = 0  # tokens that steps in flight will sample
         self.steps = 0  # steps in flight that name its blocks
         self.last_turn = 0
-        self.fill = fill  # its KV is to be sent or received, and that has not ended
+        asked = request.sampling or SamplingParams(1)
+        self.scores: list[Token] = []  # of the prompt from its second token on, until they are sent
+        self.score_end = (
+            self.prompt_length - 1 if asked.prompt_logprobs and not request.output else 0
+        )
+        # Its KV is to be sent or received, and that has not ended. Received KV brings no scores.
+        self.fill = fill and not self.score_end
         self.done = False
+        self.tally = _tally(asked, self.prompt_length)
+        self.paused = bool(asked.grammar)  # until that is compiled
+        self.mask = b""  # a bit for each token that its grammar allows next
+        self.ending = False  # its grammar is complete, so the next token is the last
+        # Samples before this position need their logits adjusted.
+        always = self.tally or asked.logit_bias or asked.grammar
+        self.adjusted_end = self.length_limit if always else self.prompt_length + asked.min_tokens
 
     @property
     def streaming(self) -> bool:
         return self.prompt_length < len(self.tokens) <= self.computed + 1
 
+    def unscored(self, start: int, end: int) -> range:
+        """Those of these positions whose logits are still wanted, to score the next token."""
+        return range(max(start, len(self.scores)), min(end, self.score_end))
+
     def finish_reason(self) -> FinishReason | None:
-        if self.sampling and self.tokens[-1] in self.sampling.stop_token_ids:
+        if self.ending or (self.sampling and self.tokens[-1] in self.sampling.stop_token_ids):
             return "stop"
         return "length" if len(self.tokens) == self.length_limit else None
+
+
+def _tally(sampling: SamplingParams, prompt_length: int) -> Tally | None:
+    if sampling.repetition_penalty != 1:
+        return Tally(0, prompt_length)
+    if sampling.frequency_penalty or sampling.presence_penalty:
+        return Tally(prompt_length, prompt_length)
+    return None
 
 
 class Chunk(NamedTuple):

@@ -60,7 +60,7 @@ def all_logits(folder, prompt, layout, kernels="cpu"):
             decoder.embed(batch) if shard.first else hidden.clone(), batch, cache
         )
         if shard.last:
-            return decoder.logits((x, residual), batch.positions)
+            return decoder.logits(decoder.finish((x, residual)), batch.positions)
         return x if residual is None else x + residual
 
     result = None

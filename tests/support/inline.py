@@ -55,7 +55,7 @@ class Inline:
         self.engine = Engine(self.scheduler, packer, Ranks(1, self._launch), WorkerMetrics())
         self.steps, self._pending = [], []
 
-    def run(self, requests):
+    def run(self, requests, on_output=lambda output: None):
         """Each request's outputs."""
         outputs = [[] for _ in requests]
         for key, request in enumerate(requests):
@@ -65,6 +65,7 @@ class Inline:
             for event in events:
                 if isinstance(event, Output):
                     outputs[event.key].append(event)
+                    on_output(event)
 
         while True:
             launched = len(self.steps)

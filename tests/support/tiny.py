@@ -141,3 +141,48 @@ class Judge:
         expected, rows = self.greedy(prompt, count)
         assert tokens == expected
         assert logprobs == pytest.approx(rows.amax(-1).tolist(), abs=1e-3)
+
+    @torch.no_grad()
+    def adjusted(self, request, output, allowed=None):
+        """Adjusted logits and raw logprobs, before each token of `output` and after the last."""
+        import transformers
+
+        asked, ids, start = request.sampling, request.prompt + output, len(request.prompt)
+        steps = transformers.LogitsProcessorList()
+        if asked.logit_bias:
+            bias = {(token,): float(value) for token, value in asked.logit_bias}
+            steps.append(transformers.SequenceBiasLogitsProcessor(bias))
+        steps.append(transformers.RepetitionPenaltyLogitsProcessor(float(asked.repetition_penalty)))
+        if stops := sorted(asked.stop_token_ids):
+            steps.append(
+                transformers.MinNewTokensLengthLogitsProcessor(start, asked.min_tokens, stops)
+            )
+        raw, rows = self.model(torch.tensor([ids])).logits[0, start - 1 :], []
+        for end, row in enumerate(raw, start):
+            row = steps(torch.tensor([ids[:end]]), row[None])[0]
+            for token in set(ids[start:end]):  # as OpenAI states them
+                row[token] -= asked.presence_penalty + asked.frequency_penalty * ids[
+                    start:end
+                ].count(token)
+            if allowed:
+                row[sorted(set(range(len(row))) - set(allowed))] = -torch.inf
+            rows.append(row)
+        return torch.stack(rows), raw.log_softmax(-1)
+
+    def check_adjusted(self, request, tokens, allowed=None):
+        ids = [token.id for token in tokens]
+        adjusted, raw = self.adjusted(request, ids[:-1], allowed)
+        assert ids == adjusted.argmax(-1).tolist()
+        assert len(ids) == request.sampling.max_tokens or ids[-1] in request.sampling.stop_token_ids
+        expected = raw[range(len(ids)), ids].tolist()
+        assert [token.logprob for token in tokens] == pytest.approx(expected, abs=1e-3)
+
+    @torch.no_grad()
+    def check_scores(self, request, scores):
+        rows = self.model(torch.tensor([request.prompt])).logits[0, :-1].log_softmax(-1)
+        assert [score.id for score in scores] == request.prompt[1:]
+        for score, row in zip(scores, rows, strict=True):
+            values, ids = row.topk(request.sampling.top_logprobs)
+            assert [id for id, _ in score.top] == ids.tolist()
+            found, expected = [score.logprob, *dict(score.top).values()], [row[score.id], *values]
+            assert found == pytest.approx(list(map(float, expected)), abs=1e-3)

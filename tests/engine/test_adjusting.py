@@ -1,0 +1,253 @@
+"""Biases, penalties, min_tokens and grammars, from a request to its tokens."""
+
+import json
+import re
+import threading
+from dataclasses import replace
+
+import jsonschema
+import pytest
+import torch
+
+from kvmesh.checkpoint import Checkpoint
+from kvmesh.engine import guides
+from kvmesh.models.families import describe
+from kvmesh.request import Output, Request, SamplingParams
+from kvmesh.settings import TextSettings
+from kvmesh.text import grammar
+from kvmesh.text.model import TextModel
+from tests.support import tiny
+from tests.support.inline import Inline
+
+EOS = frozenset([2])
+FEW = tuple((token, 9.0) for token in range(40, 46))  # so that tokens repeat, and penalties matter
+OPTIONS = [
+    {"repetition_penalty": 1.7, "logit_bias": FEW},
+    {"repetition_penalty": 0.3},
+    {"presence_penalty": 2, "logit_bias": FEW},
+    {"frequency_penalty": 0.6, "logit_bias": FEW},
+    {},
+    {"frequency_penalty": -0.4, "presence_penalty": -2},
+    {"frequency_penalty": 0.3, "presence_penalty": 1, "repetition_penalty": 1.2, "logit_bias": FEW},
+    {"logit_bias": ((2, 100), (7, 50)), "min_tokens": 5, "stop_token_ids": frozenset([2, 7])},
+    {"logit_bias": tuple((token, -100) for token in range(300))},
+]
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "sizes": {"type": "array", "items": {"enum": [1, 22, None]}, "maxItems": 3},
+    },
+    "required": ["name", "sizes"],
+    "additionalProperties": False,
+}
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    checkpoint = Checkpoint.open(str(tiny_model))
+    return TextModel.load(checkpoint, describe(checkpoint), "tiny", TextSettings())
+
+
+@pytest.fixture(scope="module")
+def inline(tiny_model):
+    return Inline(tiny_model, look_ahead=True)
+
+
+def ask(model, prompt=(5, 6), count=16, **options):
+    sampling = SamplingParams(count, **{"temperature": 0, **options})
+    return Request("", list(prompt), sampling, vocabulary=grammar.pack_vocabulary(model))
+
+
+def tokens(outputs):
+    return [token for output in outputs for token in output.tokens]
+
+
+def ids(outputs):
+    return [token.id for token in tokens(outputs)]
+
+
+def text(model, outputs):
+    assert outputs[-1].finish_reason == "stop"
+    return b"".join(map(model.text_bytes, ids(outputs)[:-1])).decode()
+
+
+@pytest.mark.parametrize(
+    ("kernels", "device", "look_ahead"),
+    [
+        ("cpu", "cpu", False),
+        ("cpu", "cpu", True),
+        ("reference", "cpu", True),
+        pytest.param("gpu", "cuda", True, marks=pytest.mark.gpu),
+    ],
+)
+def test_tokens_and_raw_logprobs_are_the_judges(
+    tiny_model, tiny_judge, model, kernels, device, look_ahead
+):
+    prompts = [[*prompt, 41, 42] for prompt in tiny.prompts(range(0, 90, 10))]
+    requests = [ask(model, p, **options) for p, options in zip(prompts, OPTIONS, strict=True)]
+    inline = Inline(tiny_model, kernels, device, look_ahead, max_num_batched_tokens=50)
+    for request, outputs in zip(requests, inline.run(requests), strict=True):
+        tiny_judge.check_adjusted(request, tokens(outputs))
+    assert any(step.fed and step.adjustments for step in inline.steps) == look_ahead
+
+
+def test_each_option_changes_the_answer(inline, model):
+    """Or the comparison with the judge would show nothing."""
+    for options in OPTIONS:
+        for name in options:
+            pair = options, {key: value for key, value in options.items() if key != name}
+            with_it, without = inline.run([ask(model, [41, 42], 40, **each) for each in pair])
+            assert ids(with_it) != ids(without), name
+
+
+def test_steps_that_use_none_carry_nothing(tiny_model, model):
+    inline = Inline(tiny_model)
+    inline.run([ask(model, count=4), ask(model, count=4, min_tokens=2)])
+    assert [bool(step.adjustments) for step in inline.steps] == [True, True, False, False]
+    assert not any(step.scoring for step in inline.steps)
+
+
+@pytest.mark.parametrize("penalty", [1e-300, 1e300])
+def test_an_extreme_repetition_penalty_still_gives_tokens(inline, model, penalty):
+    [outputs] = inline.run([ask(model, range(3, 90), repetition_penalty=penalty, temperature=1e-4)])
+    assert len(ids(outputs)) == 16
+    assert all((3 <= token < 90) == (penalty < 1) for token in ids(outputs))
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_model, model):
+    """Sampled requests of every kind, and each one's tokens when run by itself."""
+    grammars = grammar.from_json_schema(model, SCHEMA), grammar.from_regex(model, "[a-z ]{30,}")
+    kinds = [*OPTIONS, *({"grammar": g, "stop_token_ids": EOS} for g in grammars)]
+    kinds += [{**OPTIONS[6], "grammar": grammars[1]}, {"grammar": grammars[0], "min_tokens": 30}]
+    shared = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "top_logprobs": 2}
+    requests = [
+        ask(model, prompt, 40, seed=seed, **shared, **kinds[seed])
+        for seed, prompt in enumerate(tiny.prompts(range(1, 5 * len(kinds), 5)))
+    ]
+    inline = Inline(tiny_model, threads=1)
+    return requests, [inline.run([request])[0] for request in requests]
+
+
+def results(runs):
+    return [(tokens(outputs), outputs[-1].finish_reason) for outputs in runs]
+
+
+@pytest.mark.parametrize("look_ahead", [False, True])
+def test_no_bit_depends_on_the_batch_or_preemption(tiny_model, alone, look_ahead):
+    requests, expected = alone
+    settings = {"kv_blocks": 14, "max_num_batched_tokens": 21, "caching": look_ahead}
+    inline = Inline(tiny_model, look_ahead=look_ahead, **settings)
+    assert results(inline.run(requests)) == results(expected)
+    assert inline.scheduler.preemptions > 0
+
+
+@pytest.mark.parametrize("cut", [1, 3, -1])
+def test_no_bit_depends_on_where_a_request_was_resumed(inline, alone, cut):
+    expected = alone[1]
+    resumed = [replace(r, output=tuple(ids(o)[:cut])) for r, o in zip(*alone, strict=True)]
+    assert results(inline.run(resumed)) == results(outputs[cut:] for outputs in expected)
+
+
+@pytest.mark.parametrize("stops", [EOS, frozenset(), frozenset([1, 2, 259, 270])], ids=str)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_answer_that_stops_fits_its_grammar(tiny_model, inline, model, stops, device):
+    if device == "cuda":
+        inline = Inline(tiny_model, "gpu", "cuda", look_ahead=True)
+    pattern, choices = r"(the|dog){1,3}-\d{2}", ["yes", "yes, 好", "no"]
+    checks = {
+        grammar.from_json_schema(model, SCHEMA): lambda t: (
+            not jsonschema.validate(json.loads(t), SCHEMA)
+        ),
+        grammar.from_regex(model, pattern): lambda t: re.fullmatch(pattern, t),
+        grammar.from_choice(model, choices): lambda t: t in choices,
+    }
+    options = {"temperature": 1, "stop_token_ids": stops}
+    requests = [
+        ask(model, [9], 400, grammar=g, seed=n, **options) for g in checks for n in range(4)
+    ]
+    for request, outputs in zip(requests, inline.run(requests), strict=True):
+        assert checks[request.sampling.grammar](text(model, outputs))
+        assert ids(outputs)[-1] in stops | EOS and not stops & set(ids(outputs)[:-1])
+
+
+def test_greedy_takes_the_likeliest_token_that_fits(inline, model, tiny_judge):
+    letters = [t for t in range(tiny.VOCAB_SIZE) if re.fullmatch(b"[a-z]+", model.text_bytes(t))]
+    request = ask(model, grammar=grammar.from_regex(model, "[a-z]*"), frequency_penalty=0.5)
+    tiny_judge.check_adjusted(request, tokens(inline.run([request])[0]), letters)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"stop_token_ids": EOS}, "Z"),
+        ({"stop_token_ids": EOS, "min_tokens": 3}, "ZZZ"),
+        ({"stop_token_ids": EOS, "min_tokens": 9}, "ZZZZZ"),  # the grammar wins
+        ({}, "ZZZZZ"),  # as with ignore_eos
+    ],
+)
+def test_a_grammar_ends_when_it_may_and_must(inline, model, options, expected):
+    compiled = grammar.from_regex(model, "Z{1,5}")
+    [outputs] = inline.run([ask(model, grammar=compiled, logit_bias=((2, 100),), **options)])
+    assert text(model, outputs) == expected
+
+
+def test_a_grammar_that_fails_ends_its_own_request_alone(inline, model):
+    z = model.tokenizer.find("Z")
+    needs_z = grammar.from_choice(model, ["YZ"])
+    requests = [
+        ask(model),
+        ask(model, grammar=grammar.from_lark(model, r'start: "Y" <s> /[^\s\S]/')),
+        ask(model, grammar=needs_z, stop_token_ids=frozenset([z])),
+        replace(ask(model, grammar=needs_z), output=(z,)),
+        ask(model, grammar="unchecked"),
+        replace(ask(model, grammar=needs_z), vocabulary=b"damaged"),
+    ]
+    healthy, *failed = inline.run(requests)
+    assert healthy == inline.run(requests[:1])[0]
+    assert [o[-1].error_code for o in failed] == ["INVALID_ARGUMENT"] * 4 + ["INTERNAL"]
+    assert all("grammar" in o[-1].error and not o[-1].finish_reason for o in failed)
+
+
+def test_a_slow_compile_stalls_no_other_stream_and_can_be_cancelled(tiny_model, model, monkeypatch):
+    compiled, release, load = (
+        grammar.from_choice(model, ["Z"]),
+        threading.Event(),
+        guides.load_vocabulary,
+    )
+    monkeypatch.setattr(guides, "load_vocabulary", lambda packed: release.wait(60) and load(packed))
+    inline = Inline(tiny_model)
+
+    def on_output(output: Output):
+        if output.finish_reason == "length":
+            inline.engine.cancel(1)
+            release.set()
+
+    slow = ask(model, grammar=compiled)
+    kept, cancelled, plain = inline.run([slow, slow, ask(model)], on_output)
+    assert (text(model, kept), cancelled, len(plain)) == ("Z", [], 16)
+    assert inline.scheduler.pages.used == 0
+
+
+@pytest.mark.parametrize(
+    "kernels", ["cpu", "reference", pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_frequencies_fit_the_adjusted_distribution(tmp_path, model, kernels):
+    tiny.save_llama(tmp_path, num_hidden_layers=1)
+    allowed, draws = [model.tokenizer.find(letter) for letter in "VWXYZ"], 1500
+    compiled = grammar.from_regex(model, "[V-Z]*")
+    options = {"repetition_penalty": 1.5, "frequency_penalty": 0.5, "presence_penalty": -1.5}
+    request = ask(model, allowed[:1], 2, temperature=2, logit_bias=((allowed[4], 2),), **options)
+    request = replace(request, output=(allowed[1],))
+    requests = [
+        replace(request, sampling=replace(request.sampling, grammar=compiled, seed=seed))
+        for seed in range(draws)
+    ]
+    inline = Inline(tmp_path, kernels, "cuda" if kernels == "gpu" else "cpu")
+    drawn = torch.tensor([ids(outputs)[0] for outputs in inline.run(requests)])
+    counts = drawn.bincount(minlength=tiny.VOCAB_SIZE)[allowed]
+    adjusted, _ = tiny.Judge(tmp_path).adjusted(request, [allowed[1]], allowed)
+    expected = (adjusted[-1, allowed] / 2).softmax(0) * draws
+    assert counts.sum() == draws
+    assert ((counts - expected) ** 2 / expected).sum() < 23.5  # as in the kernels' tests

@@ -1,6 +1,7 @@
 """On rank 0: one router's requests, from their arrival to their last token."""
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -9,12 +10,13 @@ import msgspec
 from kvmesh.decode.lease import hold_lease
 from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import Event
-from kvmesh.errors import InvalidRequest, RequestError, Unavailable
+from kvmesh.errors import InvalidRequest, RequestError, Unavailable, from_grpc_code
 from kvmesh.fill import Fill, FillResult
 from kvmesh.logs import log
 from kvmesh.request import Output, Request, SamplingParams
 from kvmesh.v1 import inference_pb2, worker_pb2
 
+_MESSAGE_BYTES = 20 << 20  # leaves room for the cache's news within gRPC's limit
 _FINISH_REASONS = {
     None: inference_pb2.FINISH_REASON_UNSPECIFIED,
     "stop": inference_pb2.FINISH_REASON_STOP,
@@ -44,10 +46,13 @@ class Session:
         self.has_news = asyncio.Event()
         self.vocabulary = b""  # the router's, for grammars
         self._response = worker_pb2.SessionResponse()
+        self._full: deque[worker_pb2.SessionResponse] = deque()  # at most one for each request
         self._jobs: dict[int, _Job] = {}
         self._leases: set[asyncio.Task[None]] = set()  # the event loop's references are weak
 
     def take(self) -> worker_pb2.SessionResponse:
+        if self._full:
+            return self._full.popleft()
         self.has_news.clear()
         response, self._response = self._response, worker_pb2.SessionResponse()
         return response
@@ -90,15 +95,19 @@ class Session:
 
     def _on_output(self, number: int, output: Output) -> None:
         if output.error:
-            self._fail(number, RequestError(output.error))
+            self._fail(number, from_grpc_code(output.error_code, output.error))
             return
+        scores = msgspec.msgpack.encode(output.prompt_logprobs) if output.prompt_logprobs else b""
+        if scores and self._response.ByteSize() + len(scores) > _MESSAGE_BYTES:
+            self._full.append(self._response)
+            self._response = worker_pb2.SessionResponse()
         sent = self._response.outputs.add(
             number=number,
             finish_reason=_FINISH_REASONS[output.finish_reason],
             cached_tokens=output.cached_tokens,
         )
-        if output.prompt_logprobs:
-            sent.prompt_logprobs = msgspec.msgpack.encode(output.prompt_logprobs)
+        if scores:
+            sent.prompt_logprobs = scores
         for token in output.tokens:
             sent.token_ids.append(token.id)
             sent.logprobs.append(token.logprob)

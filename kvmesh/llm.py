@@ -6,7 +6,7 @@ import operator
 import queue
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any, Self
@@ -24,6 +24,7 @@ from kvmesh.request import Output
 from kvmesh.settings import EngineSettings, HubSettings, TextSettings
 from kvmesh.text.answer import Answer, Delta
 from kvmesh.text.ask import Accepted, Ask
+from kvmesh.text.form import Structure
 from kvmesh.text.model import TextModel
 from kvmesh.worker.launch import spawn
 from kvmesh.worker.messages import Setup
@@ -87,11 +88,17 @@ class LLM:
         prompts: Prompt | Iterable[Prompt],
         *,
         max_tokens: int = 16,
-        temperature: float = 1.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
+        min_tokens: int = 0,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        structured_outputs: Mapping[str, Any] | None = None,
         stop: str | Sequence[str] = (),
         stop_token_ids: Sequence[int] = (),
         ignore_eos: bool = False,
@@ -100,18 +107,19 @@ class LLM:
         """One completion for each prompt, in order. A prompt is text or a list of token ids."""
         if not self._close.alive:
             raise RuntimeError("this LLM is closed; make a new one")
+        whole = {"min_tokens": min_tokens, "top_k": top_k, "seed": seed}
+        real = {"temperature": temperature, "top_p": top_p, "min_p": min_p}
+        real |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
+        real |= {"repetition_penalty": repetition_penalty}
         ask = Ask(
+            prompts=(),
             max_tokens=operator.index(max_tokens),
-            sampling={
-                "temperature": temperature,
-                "top_k": operator.index(top_k),
-                "top_p": top_p,
-                "min_p": min_p,
-                "seed": None if seed is None else operator.index(seed),
-            },
+            sampling=real | {k: operator.index(v) for k, v in whole.items() if v is not None},
+            logit_bias=[(operator.index(id), float(by)) for id, by in (logit_bias or {}).items()],
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             stop_token_ids=tuple(stop_token_ids),
             ignore_eos=ignore_eos,
+            structure=Structure.one_of(dict(structured_outputs)) if structured_outputs else None,
         )
         batch = [self._accept(ask, *numbered) for numbered in enumerate(_listed(prompts))]
         columns = *Progress.get_default_columns(), MofNCompleteColumn()
@@ -133,10 +141,8 @@ class LLM:
         self.close()
 
     def _accept(self, ask: Ask, index: int, prompt: Prompt) -> Accepted:
-        if isinstance(prompt, str):
-            ask = dataclasses.replace(ask, text=prompt)
-        else:
-            ask = dataclasses.replace(ask, token_ids=list(map(operator.index, prompt)))
+        given = prompt if isinstance(prompt, str) else list(map(operator.index, prompt))
+        ask = dataclasses.replace(ask, prompts=[given])
         try:
             return ask.accept(self._model, self._replica.identity.max_length)
         except InvalidRequest as error:
@@ -149,8 +155,10 @@ class LLM:
         try:
             while True:
                 for index, accepted in itertools.islice(unsent, MAX_WAITING // 4 - len(live)):
-                    live[key := next(self._keys)] = index, Answer(self._model, accepted.stop), []
-                    engine.add(key, accepted.request)
+                    [choice] = accepted.choices
+                    answer = Answer(self._model, accepted.stop, choice.sampling.min_tokens)
+                    live[key := next(self._keys)] = index, answer, []
+                    engine.add(key, choice.request)
                 if not live:
                     return
                 for output in self._next_events():
@@ -204,8 +212,8 @@ def _extend(deltas: list[Delta], answer: Answer, output: Output) -> bool:
 def _completion(accepted: Accepted, deltas: list[Delta]) -> Completion:
     return Completion(
         "".join(delta.text for delta in deltas),
-        [delta.token.id for delta in deltas],
-        [delta.token.logprob for delta in deltas],
+        [token.id for delta in deltas for token in delta.tokens],
+        [token.logprob for delta in deltas for token in delta.tokens],
         str(deltas[-1].finish_reason),
-        accepted.request.prompt,
+        accepted.choices[0].request.prompt,
     )

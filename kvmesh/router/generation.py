@@ -2,17 +2,35 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
+from typing import NamedTuple
 
 from kvmesh.errors import RequestError, Unavailable
 from kvmesh.metrics import RouterMetrics
 from kvmesh.router.dispatch import Dispatcher
+from kvmesh.router.intake import Intake
 from kvmesh.router.pools import Pools
 from kvmesh.settings import RouterSettings
-from kvmesh.text.answer import Answer, Delta
-from kvmesh.text.ask import Accepted, Ask
+from kvmesh.text.answer import Answer, Delta, echoed
+from kvmesh.text.ask import Accepted, Ask, Choice
 from kvmesh.text.model import TextModel
+
+# Of one request, at most this many choices run at once, with this many prompt tokens.
+_RUNNING_CHOICES, _RUNNING_TOKENS = 128, 1 << 20
+_TIMINGS = "queue_seconds", "prefill_seconds", "transfer_seconds", "decode_seconds"
+
+Deltas = AsyncGenerator[tuple[Choice, Delta], None]
+
+
+class Event(NamedTuple):
+    choice: Choice
+    delta: Delta
+    completion_tokens: int  # so far, of all choices
+    last: bool  # of the whole reply
+
+    def timings(self) -> dict[str, float]:
+        return {name: round(getattr(self.choice.receipt, name), 6) for name in _TIMINGS}
 
 
 class Generator:
@@ -20,36 +38,95 @@ class Generator:
         self.model = model
         self.pools = pools
         self.metrics = RouterMetrics()
+        self.intake = Intake()
         self._dispatcher = Dispatcher(pools, settings)
 
-    async def accept(self, ask: Ask) -> Accepted:
-        """On a thread, so that tokenizing a long prompt stalls no stream."""
+    async def accept(self, id: str, size: int, read: Callable[[], Ask]) -> Accepted:
+        """`read` converts a request of `size` bytes. It runs on a thread, as do the checks."""
         if not self.pools.serving:
             raise Unavailable("the workers are not ready; see `kvmesh status`, and retry")
-        return await asyncio.to_thread(ask.accept, self.model, self.pools.max_length())
+        max_length = self.pools.max_length()
+        return await self.intake.run(size, lambda: read().accept(self.model, max_length, id))
 
-    async def generate(self, accepted: Accepted) -> AsyncGenerator[Delta, None]:
-        """One delta for each token. Closing this stops the worker."""
+    async def generate(self, accepted: Accepted) -> AsyncGenerator[Event, None]:
+        """An event for each token of each choice. Closing this stops the workers."""
         metrics, outcome, began = self.metrics, "cancelled", time.monotonic()
         metrics.active.inc()
-        metrics.prompt_tokens.inc(len(accepted.request.prompt))
-        answer = Answer(self.model, accepted.stop)
-        tokens = self._dispatcher.run(accepted.request, accepted.sampling, accepted.receipt)
+        metrics.prompt_tokens.inc(accepted.prompt_tokens)
+        tokens, unfinished = 0, len(accepted.choices)
         try:
-            async with aclosing(tokens):
-                async for token, reason in tokens:
+            async with aclosing(self._all_choices(accepted)) as deltas:
+                async for choice, delta in deltas:
                     if began:
                         metrics.first_token.observe(time.monotonic() - began)
                         began = 0
-                    metrics.output_tokens.inc()
-                    delta = answer.add(token, reason)
-                    outcome = delta.finish_reason or outcome
-                    yield delta
-                    if delta.finish_reason:
-                        return
+                    if delta.echo:
+                        await asyncio.sleep(0)  # a long prompt is ready all at once
+                    else:
+                        tokens += len(delta.tokens)
+                        metrics.output_tokens.inc(len(delta.tokens))
+                    unfinished -= bool(delta.finish_reason)
+                    if not unfinished:
+                        outcome = "length" if delta.finish_reason == "length" else "stop"
+                    yield Event(choice, delta, tokens, not unfinished)
         except RequestError:
             outcome = "failed"
             raise
         finally:
             metrics.active.dec()
             metrics.requests.labels(outcome).inc()
+
+    def _all_choices(self, accepted: Accepted) -> Deltas:
+        choices = accepted.choices
+        if len(choices) == 1:
+            return self._answer(accepted, choices[0])
+        longest = max(len(choice.request.prompt) for choice in choices)
+        width = min(len(choices), _RUNNING_CHOICES, max(1, _RUNNING_TOKENS // longest))
+        return merged((self._answer(accepted, choice) for choice in choices), width)
+
+    async def _answer(self, accepted: Accepted, choice: Choice) -> Deltas:
+        answer = Answer(self.model, accepted.stop, choice.sampling.min_tokens, accepted.syntax)
+        echo = choice.echo is not None
+        tokens = self._dispatcher.run(choice.request, choice.sampling, choice.receipt)
+        async with aclosing(tokens):
+            async for token, reason in tokens:
+                for delta in echoed(choice) if echo else ():
+                    yield choice, delta
+                echo = False
+                delta = (
+                    Delta((), "", "length") if accepted.prompt_only else answer.add(token, reason)
+                )
+                if delta.finish_reason:
+                    break
+                yield choice, delta
+            else:
+                raise RequestError("the answer broke off before its end; retry")
+        yield choice, delta  # with the worker released, however slowly the client reads
+
+
+async def merged(streams: Iterator[Deltas], width: int) -> Deltas:
+    """Run `width` streams at a time. While the reader pauses, none starts; an error ends all."""
+    queue: asyncio.Queue[tuple[Choice, Delta] | Exception | None] = asyncio.Queue(width)
+
+    async def pump() -> None:
+        try:
+            for stream in streams:
+                async with aclosing(stream):
+                    async for item in stream:
+                        await queue.put(item)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    pumps = [asyncio.create_task(pump()) for _ in range(width)]
+    try:
+        for _ in pumps:
+            while (item := await queue.get()) is not None:
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in pumps:
+            task.cancel()
+        await asyncio.wait(pumps)

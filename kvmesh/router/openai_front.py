@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -15,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 
 from kvmesh.errors import InvalidRequest, RequestError, TooLarge
 from kvmesh.network import MAX_MESSAGE_BYTES
-from kvmesh.router.generation import Generator
+from kvmesh.router.generation import Event, Generator
 from kvmesh.router.openai_replies import ChatReply, CompletionReply, Reply, error_reply
-from kvmesh.router.openai_requests import ChatBody, CompletionBody, parse
-from kvmesh.text.answer import Delta
+from kvmesh.router.openai_requests import Body, ChatBody, CompletionBody
+from kvmesh.text.ask import Ask, check_request_id
 
 _BODY_SECONDS = 60
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
@@ -30,17 +31,11 @@ def create_app(generator: Generator) -> FastAPI:
 
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        body = parse(await _read(request), CompletionBody)
-        accepted = await generator.accept(body.ask())
-        reply = CompletionReply(model, body, accepted, body.logprobs is not None)
-        return _Answer(generator.generate(accepted), reply, body.stream)
+        return await _respond(generator, request, CompletionBody, CompletionReply)
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        body = parse(await _read(request), ChatBody)
-        accepted = await generator.accept(body.ask())
-        reply = ChatReply(model, body, accepted, body.logprobs)
-        return _Answer(generator.generate(accepted), reply, body.stream)
+        return await _respond(generator, request, ChatBody, ChatReply)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -55,11 +50,6 @@ def create_app(generator: Generator) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(generator.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.exception_handler(RequestError)
-    async def refuse(request: Request, error: RequestError) -> Response:
-        generator.metrics.requests.labels("refused").inc()
-        return _error(error)
-
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.url.path}"
@@ -68,14 +58,35 @@ def create_app(generator: Generator) -> FastAPI:
     return app
 
 
+async def _respond(
+    generator: Generator, request: Request, reads: type[Body], writes: type[Reply]
+) -> Response:
+    id = own = secrets.token_hex(12)
+    body: Body
+
+    def read() -> Ask:
+        nonlocal body, id
+        body = reads.parse(raw)
+        id = check_request_id(body.request_id) or id
+        return body.ask(generator.model)
+
+    try:
+        id = check_request_id(request.headers.get("x-request-id", "")) or own
+        raw = await _read(request)
+        accepted = await generator.accept(own, len(raw), read)
+    except RequestError as error:
+        generator.metrics.requests.labels("refused").inc()
+        return _error(error, id)
+    return _Answer(generator.generate(accepted), writes(generator.model, body, accepted, id))
+
+
 class _Answer(Response):
     """Generates for as long as the client stays, whether or not it is streamed."""
 
-    def __init__(self, deltas: AsyncGenerator[Delta, None], reply: Reply, stream: bool) -> None:
+    def __init__(self, events: AsyncGenerator[Event, None], reply: Reply) -> None:
         super().__init__()
-        self._deltas = deltas
+        self._events = events
         self._reply = reply
-        self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = asyncio.create_task(self._answer(scope, receive, send))
@@ -89,28 +100,32 @@ class _Answer(Response):
             departure.cancel()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._deltas) as deltas:
+        reply = self._reply
+        async with aclosing(self._events) as events:
             try:  # the status waits for the first token, so that an early error can have its own
-                first = await anext(deltas)
-                if self._stream:
-                    await self._send_events(first, send)
+                event = await anext(events)
+                if reply.streamed:
+                    await self._stream(event, send)
                     return
-                response = _json(self._reply.whole([first, *[delta async for delta in deltas]]))
+                while not (whole := reply.add(event)):
+                    event = await anext(events)
+                response = _json(whole[0], headers={"x-request-id": reply.id})
             except RequestError as error:
-                response = _error(error)
+                response = _error(error, reply.id)
         await response(scope, receive, send)
 
-    async def _send_events(self, delta: Delta, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _stream(self, event: Event, send: Send) -> None:
+        headers = [*_STREAM_HEADERS, (b"x-request-id", self._reply.id.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            while not delta.finish_reason:
-                body = _events(self._reply.chunks(delta))
+            while not event.last:
+                body = _framed(self._reply.add(event))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-                delta = await anext(self._deltas)
-            body = _events(self._reply.chunks(delta)) + b"data: [DONE]\n\n"
+                event = await anext(self._events)
+            body = _framed(self._reply.add(event)) + b"data: [DONE]\n\n"
         except RequestError as error:
-            body = _events([error_reply(error)])  # and no [DONE], which would look like success
-        await self._deltas.aclose()
+            body = _framed([error_reply(error)])  # and no [DONE], which would look like success
+        await self._events.aclose()
         await send({"type": "http.response.body", "body": body})
 
 
@@ -127,7 +142,7 @@ async def _read(request: Request) -> bytes:
     return bytes(body)
 
 
-def _events(chunks: list[dict[str, Any]]) -> bytes:
+def _framed(chunks: list[dict[str, Any]]) -> bytes:
     return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
 
 
@@ -135,6 +150,6 @@ def _json(content: object, status: int = 200, headers: Mapping[str, str] | None 
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def _error(error: RequestError) -> Response:
-    headers = {"Retry-After": "1"} if error.http_status in (429, 503) else None
-    return _json(error_reply(error), error.http_status, headers)
+def _error(error: RequestError, id: str) -> Response:
+    retry = {"Retry-After": "1"} if error.http_status in (429, 503) else {}
+    return _json(error_reply(error), error.http_status, {"x-request-id": id, **retry})

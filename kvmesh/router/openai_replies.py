@@ -1,81 +1,124 @@
-"""Writing the replies of the OpenAI API. A whole reply and a streamed chunk share one form."""
+"""Writing the replies of the OpenAI API. A whole reply is the sum of its streamed chunks."""
 
+import math
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import msgspec
 
 from kvmesh.errors import RequestError
+from kvmesh.request import Token
+from kvmesh.router.generation import Event
 from kvmesh.router.openai_requests import Body
 from kvmesh.text.answer import Delta
-from kvmesh.text.ask import Accepted
+from kvmesh.text.ask import Accepted, Choice
+from kvmesh.text.chat import Json
 from kvmesh.text.model import TextModel
-
-Json = dict[str, Any]
+from kvmesh.text.turn import CallPart, add_part
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinities; OpenAI uses this too
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def error_reply(error: RequestError) -> Json:
-    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
-    if error.http_status == 429:
-        kind = "rate_limit_error"
+    usual = "invalid_request_error" if error.http_status < 500 else "server_error"
+    kind = _ERROR_TYPES.get(error.http_status, usual)
     code = "model_not_found" if error.param == "model" and error.http_status == 404 else None
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
+
+
+@dataclass
+class _Draft:
+    """What one choice has said and not yet sent."""
+
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[CallPart] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[str, list[object]] = field(default_factory=lambda: defaultdict(list))
+    finish_reason: str | None = None
 
 
 class Reply(ABC):
     _prefix: str
     _objects: tuple[str, str]  # whole, and streamed
+    _columns: tuple[str, ...]  # of logprobs
 
-    def __init__(self, model: TextModel, body: Body, accepted: Accepted, logprobs: bool) -> None:
+    def __init__(self, model: TextModel, body: Body, accepted: Accepted, id: str) -> None:
+        self.id = id
+        self.streamed = body.stream
         self._model = model
-        self._body = body
         self._accepted = accepted
-        self._prompt = accepted.request.prompt
-        self._wants_logprobs = logprobs
-        self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._tokens = self._characters = 0
+        self._options = body.stream_options
+        self._wants_ids = body.return_token_ids
+        self._drafts: dict[int, _Draft] = defaultdict(_Draft)
+        self._begun: set[int] = set()
         self._head = {
-            "id": f"{self._prefix}-{accepted.request.id}",
+            "id": f"{self._prefix}-{id}",
             "object": self._objects[body.stream],
             "created": int(time.time()),
             "model": model.name,
         }
 
-    def whole(self, deltas: list[Delta]) -> Json:
-        return {**self._with_choice(deltas), "usage": self._usage()}
+    def add(self, event: Event) -> list[Json]:
+        """The chunks to send now; unstreamed, the last event gives the whole reply."""
+        choice, delta = event.choice, event.delta
+        self._note(choice, delta)
+        if not self.streamed and not event.last:
+            return []
+        reply = {**self._head, "choices": []}
+        for written in (choice,) if self.streamed else self._accepted.choices:
+            self._write(written, reply)
+        wanted = self._options.include_usage
+        if not self.streamed or (wanted and self._options.continuous_usage_stats):
+            reply["usage"] = self._usage(event)
+        elif wanted:
+            reply["usage"] = None
+        chunks = [reply]
+        if event.last:
+            if self.streamed and wanted:
+                chunks.append({**self._head, "choices": [], "usage": self._usage(event)})
+            chunks[-1]["timings"] = event.timings()
+        return chunks
 
-    def chunks(self, delta: Delta) -> list[Json]:
-        chunk = self._with_choice([delta])
-        if not self._wants_usage:
-            return [chunk]
-        last = (
-            [{**self._head, "choices": [], "usage": self._usage()}] if delta.finish_reason else []
-        )
-        return [{**chunk, "usage": None}, *last]
+    def _note(self, choice: Choice, delta: Delta) -> None:
+        draft = self._drafts[choice.index]
+        draft.text.append(delta.text)
+        draft.reasoning.append(delta.reasoning)
+        draft.finish_reason = delta.finish_reason
+        for part in delta.calls:
+            add_part(draft.calls, part)
+        if not delta.echo:
+            draft.token_ids += (token.id for token in delta.tokens)
+        for token in delta.tokens if self._accepted.logprobs else ():
+            for name, cell in zip(self._columns, self._row(choice, token, delta.echo), strict=True):
+                draft.logprobs[name].append(_encoded(cell))
 
-    def _with_choice(self, deltas: list[Delta]) -> Json:
-        text = "".join(delta.text for delta in deltas)
-        choice = {
-            "index": 0,
-            **self._content(text),
-            "logprobs": self._logprobs(deltas) if self._wants_logprobs else None,
-            "finish_reason": deltas[-1].finish_reason,
+    def _write(self, choice: Choice, reply: Json) -> None:
+        draft, first = self._drafts.pop(choice.index), choice.index not in self._begun
+        self._begun.add(choice.index)
+        logprobs = {name: draft.logprobs[name] for name in self._columns}
+        written = {
+            "index": choice.index,
+            **self._content(draft, first),
+            "logprobs": logprobs if self._accepted.logprobs else None,
+            "finish_reason": draft.finish_reason,
         }
-        reply = {**self._head, "choices": [choice]}
-        if self._body.return_token_ids:
-            choice["token_ids"] = [delta.token.id for delta in deltas]
-            if not self._tokens:
-                self._home_of_prompt_ids(reply)["prompt_token_ids"] = self._prompt
-        self._tokens += len(deltas)
-        return reply
+        reply["choices"].append(written)
+        if self._wants_ids:
+            written["token_ids"] = draft.token_ids
+            if first:
+                self._home_of_prompt_ids(reply, written)["prompt_token_ids"] = choice.request.prompt
 
-    def _usage(self) -> Json:
+    def _usage(self, event: Event) -> Json:
+        prompt_tokens = self._accepted.prompt_tokens
         return {
-            "prompt_tokens": len(self._prompt),
-            "completion_tokens": self._tokens,
-            "total_tokens": len(self._prompt) + self._tokens,
-            "prompt_tokens_details": {"cached_tokens": self._accepted.receipt.cached_tokens},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": event.completion_tokens,
+            "total_tokens": prompt_tokens + event.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._accepted.cached_tokens},
         }
 
     def _spell(self, token: int) -> str:
@@ -87,61 +130,82 @@ class Reply(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     @abstractmethod
-    def _content(self, text: str) -> Json: ...
+    def _content(self, draft: _Draft, first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, deltas: list[Delta]) -> Json: ...
+    def _row(self, choice: Choice, token: Token, echo: bool) -> tuple[object, ...]:
+        """A token's logprobs, with a cell for each column."""
 
     @abstractmethod
-    def _home_of_prompt_ids(self, reply: Json) -> Json:
+    def _home_of_prompt_ids(self, reply: Json, choice: Json) -> Json:
         """Where vLLM puts them."""
 
 
 class CompletionReply(Reply):
     _prefix = "cmpl"
     _objects = "text_completion", "text_completion"
+    _columns = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 
-    def _content(self, text: str) -> Json:
-        return {"text": text}
+    def __init__(self, model: TextModel, body: Body, accepted: Accepted, id: str) -> None:
+        super().__init__(model, body, accepted, id)
+        self._offsets: dict[tuple[int, bool], int] = {}
 
-    def _logprobs(self, deltas: list[Delta]) -> Json:
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, _, _ in deltas:
-            top: Json = {}
-            for id, logprob in (*token.top, (token.id, token.logprob)):
-                top.setdefault(self._spell(id), max(logprob, _LOWEST_LOGPROB))
-            columns["tokens"].append(self._spell(token.id))
-            columns["token_logprobs"].append(max(token.logprob, _LOWEST_LOGPROB))
-            columns["top_logprobs"].append(top)
-            columns["text_offset"].append(self._characters)
-            # Each character has one byte that is not a continuation.
-            self._characters += sum(b >> 6 != 2 for b in self._model.text_bytes(token.id))
-        return columns
+    def _content(self, draft: _Draft, first: bool) -> Json:
+        return {"text": "".join(draft.text)}
 
-    def _home_of_prompt_ids(self, reply: Json) -> Json:
-        return reply["choices"][0]
+    def _row(self, choice: Choice, token: Token, echo: bool) -> tuple[object, ...]:
+        spelled, offset = self._spell(token.id), self._advance(choice, token.id, echo)
+        if math.isnan(token.logprob):
+            return spelled, None, None, offset
+        top: Json = {}
+        for id, logprob in (*token.top, (token.id, token.logprob)):
+            top.setdefault(self._spell(id), max(logprob, _LOWEST_LOGPROB))
+        return spelled, max(token.logprob, _LOWEST_LOGPROB), top, offset
+
+    def _advance(self, choice: Choice, token: int, echo: bool) -> int:
+        """Where a token starts in the choice's text."""
+        prompt = choice.echo or ""
+        offset = self._offsets.get((choice.index, echo), 0 if echo else len(prompt))
+        raw = self._model.text_bytes(token)
+        if echo:  # the tokenizer may have added BOS, or a space at the start
+            spelled = self._model.token_bytes(token)
+            raw = spelled if prompt.startswith(spelled.decode(errors="ignore"), offset) else raw
+            raw = raw if prompt.startswith(" ", offset) else raw.removeprefix(b" ")
+        # Each character has one byte that is not a continuation.
+        self._offsets[choice.index, echo] = offset + sum(byte >> 6 != 2 for byte in raw)
+        return min(offset, len(prompt)) if echo else offset
+
+    def _home_of_prompt_ids(self, reply: Json, choice: Json) -> Json:
+        return choice
 
 
 class ChatReply(Reply):
     _prefix = "chatcmpl"
     _objects = "chat.completion", "chat.completion.chunk"
+    _columns = ("content",)
 
-    def _content(self, text: str) -> Json:
-        if not self._body.stream:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {
-            "delta": {"content": text} if self._tokens else {"role": "assistant", "content": text}
-        }
+    def _content(self, draft: _Draft, first: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        text, reasoning = "".join(draft.text), "".join(draft.reasoning)
+        if reasoning:  # clients know one name or the other
+            message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+        if draft.calls:
+            message["tool_calls"] = list(map(self._call, draft.calls))
+        if self.streamed:
+            return {"delta": {**message, "content": text}}
+        content = None if draft.calls and not text else text
+        return {"message": {**message, "content": content, "refusal": None}}
 
-    def _logprobs(self, deltas: list[Delta]) -> Json:
-        content = [
-            {
-                **self._candidate(token.id, token.logprob),
-                "top_logprobs": [self._candidate(*candidate) for candidate in token.top],
-            }
-            for token, _, _ in deltas
-        ]
-        return {"content": content, "refusal": None}
+    def _call(self, part: CallPart) -> Json:
+        call: Json = {"function": {"arguments": part.arguments}}
+        if part.name:
+            function = {"name": part.name, "arguments": part.arguments}
+            call = {"id": part.id, "type": "function", "function": function}
+        return {"index": part.number, **call} if self.streamed else call
+
+    def _row(self, choice: Choice, token: Token, echo: bool) -> tuple[object, ...]:
+        top = [self._candidate(*candidate) for candidate in token.top]
+        return ({**self._candidate(token.id, token.logprob), "top_logprobs": top},)
 
     def _candidate(self, token: int, logprob: float) -> Json:
         return {
@@ -150,5 +214,10 @@ class ChatReply(Reply):
             "bytes": list(self._model.token_bytes(token)),
         }
 
-    def _home_of_prompt_ids(self, reply: Json) -> Json:
+    def _home_of_prompt_ids(self, reply: Json, choice: Json) -> Json:
         return reply
+
+
+def _encoded(cell: object) -> object:
+    """Encoded as it comes, a long reply takes less memory and ends with no long pause."""
+    return msgspec.Raw(msgspec.json.encode(cell)) if isinstance(cell, dict) else cell

@@ -17,3 +17,18 @@ class TextSettings(Settings):
     trust_remote_code: bool = setting(
         False, "Run the tokenizer's own Python code. A model's code never runs."
     )
+    generation_config: str = setting(
+        "auto",
+        "Take sampling defaults from generation_config.json, or with none (or vllm) do not.",
+        choices=("auto", "none", "vllm"),
+    )
+    tool_call_parser: str = setting(
+        "auto",
+        "How the model writes a tool call. By default, as its chat template does.",
+        choices=("auto", "hermes", "llama3_json"),
+    )
+    reasoning_parser: str = setting(
+        "auto",
+        "qwen3 and deepseek_r1 split off a think block; auto does if the chat template has one.",
+        choices=("auto", "none", "qwen3", "deepseek_r1"),
+    )

@@ -1,40 +1,81 @@
 """Turning an answer's tokens into text as they come."""
 
 import codecs
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
 
 from kvmesh.request import FinishReason, Token
+from kvmesh.text.ask import Choice
 from kvmesh.text.model import TextModel
+from kvmesh.text.turn import CallPart, Syntax, Turn
+
+_ECHO_TOKENS = 256  # in one delta, so that none is slow to write or too large to send
 
 
 class Delta(NamedTuple):
-    token: Token
+    tokens: Sequence[Token]
     text: str
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    reasoning: str = ""
+    calls: Sequence[CallPart] = ()
+    echo: bool = False  # it repeats the prompt, whose first token has NaN for a logprob
 
 
 class Answer:
-    """Holds back only an unfinished character, and text that may yet become a stop string."""
+    """Holds back only an unfinished character, and what may yet be a stop string or a marker."""
 
-    def __init__(self, model: TextModel, stops: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        model: TextModel,
+        stops: Sequence[str] = (),
+        min_tokens: int = 0,
+        syntax: Syntax | None = None,
+    ) -> None:
         self._model = model
         self._stops = stops
+        self._unstoppable = min_tokens
+        self._turn = Turn(syntax) if syntax else None
+        markers = syntax.markers() if syntax else ()
+        self._markers = {model.needs_tokenizer("a chat").find(marker) for marker in markers}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
     def add(self, token: Token, reason: FinishReason | None) -> Delta:
         """`reason` is the worker's. A stop token is counted, but its text does not show."""
-        raw = b"" if reason == "stop" else self._model.text_bytes(token.id)
-        text = self._held + self._decoder.decode(raw, reason is not None)
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        spell = self._model.token_bytes if token.id in self._markers else self._model.text_bytes
+        raw = b"" if reason == "stop" else spell(token.id)
+        text, reason = self._cut(self._decoder.decode(raw, reason is not None), reason)
+        if not (turn := self._turn):
+            return Delta((token,), text, reason)
+        text, reasoning, calls = turn.add(text, reason is not None)
+        called = turn.ended or (reason == "stop" and turn.called)
+        return Delta((token,), text, "tool_calls" if called else reason, reasoning, calls)
+
+    def _cut(self, new: str, reason: FinishReason | None) -> tuple[str, FinishReason | None]:
+        text, seen = self._held + new, len(self._held)
+        self._unstoppable -= 1
+        found = [
+            (at + len(stop), at)
+            for stop in (self._stops if self._unstoppable < 0 else ())
+            if (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        ]
         if found:  # the one that ends first wins, however the tokens cut the text
-            return Delta(token, text[: min(found)[1]], "stop")
+            return text[: min(found)[1]], "stop"
         certain = len(text)
         for stop in () if reason else self._stops:
             certain = min(certain, _overhang(text, stop))
         self._held = text[certain:]
-        return Delta(token, text[:certain], reason)
+        return text[:certain], reason
+
+
+def echoed(choice: Choice) -> Iterator[Delta]:
+    """The prompt, with its logprobs if they were asked for. The first delta has all its text."""
+    ids, scored = choice.request.prompt, choice.receipt.prompt_logprobs
+    for start in range(0, len(ids), _ECHO_TOKENS):
+        places = range(start, min(start + _ECHO_TOKENS, len(ids)))
+        tokens = [scored[at - 1] if at and scored else Token(ids[at], math.nan) for at in places]
+        yield Delta(tokens, "" if start else choice.echo or "", echo=True)
 
 
 def _overhang(text: str, stop: str) -> int:

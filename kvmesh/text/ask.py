@@ -1,86 +1,158 @@
-"""What a caller asks for, and the checks that turn it into a request for a worker."""
+"""What a caller asks for, and the checks that turn it into requests for workers."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvmesh.errors import InvalidRequest, UnknownModel, clipped
 from kvmesh.request import Receipt, Request, SamplingParams
+from kvmesh.text import limits
+from kvmesh.text.chat import Chat
+from kvmesh.text.form import Form, Structure, chat_form
+from kvmesh.text.grammar import pack_vocabulary
+from kvmesh.text.limits import at_most
 from kvmesh.text.model import TextModel
-from kvmesh.text.tokenizer import Messages
+from kvmesh.text.turn import Syntax
 
-MAX_STOPS, MAX_STOP_LENGTH, MAX_SALT_LENGTH = 64, 1024, 1024
-SAMPLING_FIELDS = "temperature", "top_k", "top_p", "min_p", "seed"
+# Fields of SamplingParams that both fronts have under the same name.
+SAMPLING_FIELDS = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_SEED_STEP = 0x9E3779B97F4A7C15  # with a step of 1, neighbouring seeds would share most choices
+
+Prompt = str | Sequence[int] | Chat
 
 
 @dataclass(frozen=True)
-class Accepted:
+class Choice:
+    """One answer to one prompt: a request of its own to a worker."""
+
+    index: int
     request: Request
     sampling: SamplingParams
-    stop: tuple[str, ...]
+    echo: str | None = None  # the prompt's text, if it is to be returned
     receipt: Receipt = field(default_factory=Receipt)
 
 
 @dataclass(frozen=True)
-class Ask:
-    """Exactly one of the first three fields must be set."""
+class Accepted:
+    id: str
+    choices: tuple[Choice, ...]  # n for the first prompt, then n for the next
+    n: int
+    prompt_tokens: int  # each prompt counts once
+    stop: tuple[str, ...]
+    syntax: Syntax | None
+    logprobs: bool
+    prompt_only: bool  # a worker must sample a token, which is dropped
 
-    text: str | None = None
-    messages: Messages | None = None
-    token_ids: list[int] | None = None
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.receipt.cached_tokens for choice in self.choices[:: self.n])
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompts: Sequence[Prompt]  # a chat comes alone
     model: str = ""
+    n: int = 1
     max_tokens: int | None = None
     sampling: dict[str, Any] = field(default_factory=dict)  # of SamplingParams; None is unset
-    stop: tuple[str, ...] = ()
-    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+    logit_bias: Sequence[tuple[int, float]] = ()
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    echo: bool = False
+    structure: Structure | None = None
     cache_salt: str = ""
 
-    def tokenize(self, model: TextModel, limit: int) -> list[int]:
-        if sum(given is not None for given in (self.text, self.messages, self.token_ids)) != 1:
-            raise InvalidRequest("send exactly one of a prompt, messages and token ids", "prompt")
-        if self.token_ids is not None:
-            return self.token_ids
-        tokenizer = model.needs_tokenizer("text")
-        if self.text is not None:
-            return tokenizer.encode(self.text, limit=limit)
-        return tokenizer.encode_chat(_checked(self.messages or []), limit)
-
-    def accept(self, model: TextModel, max_length: int) -> Accepted:
+    def accept(self, model: TextModel, max_length: int, id: str = "") -> Accepted:
         """Check everything, so that a bad request never reaches a worker."""
+        self._check(model)
+        prompts, form = self.tokenize(model, max_length)
+        id, choices = id or secrets.token_hex(12), list[Choice]()
+        vocabulary = pack_vocabulary(model) if form.grammar else b""
+        for given, prompt in zip(self.prompts, prompts, strict=True):
+            sampling = self._sampling(model, form, max_length - len(prompt))
+            request = Request(id, prompt, sampling, self.cache_salt, vocabulary=vocabulary)
+            request.check(model.vocab_size, max_length)
+            echo = _text_of(model, given, prompt) if self.echo else None
+            for number in range(self.n):
+                index, seed = len(choices), sampling.seed + number * _SEED_STEP
+                own = replace(sampling, seed=(seed + 2**63) % 2**64 - 2**63) if number else sampling
+                named = replace(request, id=f"{id}-{index}" if index else id, sampling=own)
+                choices.append(Choice(index, named, own, echo))
+        return Accepted(
+            id,
+            tuple(choices),
+            self.n,
+            prompt_tokens=sum(map(len, prompts)),
+            stop=tuple(self.stop),
+            syntax=form.syntax,
+            logprobs=self.logprobs is not None,
+            prompt_only=self.max_tokens == 0,
+        )
+
+    def tokenize(self, model: TextModel, limit: int) -> tuple[list[list[int]], Form]:
+        if isinstance(chat := self.prompts[0], Chat):
+            tokenizer = model.needs_tokenizer("text")
+            text = tokenizer.template.render(chat)
+            form = chat_form(model, chat, text, self.structure)
+            return [tokenizer.encode(text + form.suffix, False, limit)], form  # it has BOS already
+        prompts, total = [], 0
+        for prompt in self.prompts:
+            assert not isinstance(prompt, Chat)
+            if isinstance(prompt, str):
+                prompt = model.needs_tokenizer("text").encode(prompt, limit=limit)
+            total += len(prompt)
+            at_most(max(limits.MAX_PROMPT_TOKENS, limit), total, "tokens in all", "prompt")
+            prompts.append(list(prompt))
+        return prompts, Form(self.structure.compile(model) if self.structure else "")
+
+    def _check(self, model: TextModel) -> None:
         if self.model not in ("", model.name):
             raise UnknownModel(f"the model is {model.name!r}, not {clipped(self.model)!r}", "model")
+        if not 1 <= self.n <= limits.MAX_N:
+            raise InvalidRequest(f"n must be from 1 to {limits.MAX_N}", "n")
+        at_most(limits.MAX_CHOICES // self.n, len(self.prompts), f"at n={self.n}", "prompt")
+        at_most(limits.MAX_LISTED_IDS, len(self.logit_bias), "ids", "logit_bias")
+        at_most(limits.MAX_LISTED_IDS, len(self.stop_token_ids), "ids", "stop_token_ids")
+        at_most(limits.MAX_SALT_LENGTH, len(self.cache_salt), "characters", "cache_salt")
+        at_most(limits.MAX_STOPS, len(self.stop), "strings", "stop")
+        if not all(0 < len(stop) <= limits.MAX_STOP_LENGTH for stop in self.stop):
+            rule = f"1 to {limits.MAX_STOP_LENGTH} characters"
+            raise InvalidRequest(f"each string of stop must have {rule}", "stop")
         if self.stop:
             model.needs_tokenizer("stop strings")
-        if len(self.stop) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_LENGTH for s in self.stop):
-            rule = f"at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
-            raise InvalidRequest(f"stop takes {rule}", "stop")
-        if len(self.cache_salt) > MAX_SALT_LENGTH:
-            rule = f"at most {MAX_SALT_LENGTH} characters"
-            raise InvalidRequest(f"cache_salt takes {rule}", "cache_salt")
+        if self.max_tokens == 0 and (not self.echo or self.sampling.get("min_tokens")):
+            raise InvalidRequest("max_tokens of 0 needs echo, and no min_tokens", "max_tokens")
+
+    def _sampling(self, model: TextModel, form: Form, room: int) -> SamplingParams:
         given = {name: value for name, value in self.sampling.items() if value is not None}
+        usual = max(model.defaults.get("max_tokens", room), given.get("min_tokens", 0))
+        count = max(1, min(usual, room)) if self.max_tokens is None else self.max_tokens or 1
         eos = frozenset() if self.ignore_eos else model.eos_token_ids
-        sampling = SamplingParams(
-            1 if self.max_tokens is None else self.max_tokens,
+        return SamplingParams(
+            **{"seed": secrets.randbits(63), **model.defaults, **given, "max_tokens": count},
             stop_token_ids=eos.union(self.stop_token_ids),
-            **{"seed": secrets.randbits(63), **given},
+            top_logprobs=self.logprobs or 0,
+            logit_bias=tuple(self.logit_bias),
+            grammar=form.grammar,
+            prompt_logprobs=self.echo and self.logprobs is not None,
         )
-        prompt = self.tokenize(model, max_length)
-        if self.max_tokens is None:
-            sampling = replace(sampling, max_tokens=max(1, max_length - len(prompt)))
-        request = Request(secrets.token_hex(12), prompt, sampling, self.cache_salt)
-        request.check(model.vocab_size, max_length)
-        return Accepted(request, sampling, self.stop)
 
 
-def _checked(messages: Messages) -> Messages:
-    if not messages:
-        raise InvalidRequest("messages is empty; send at least one", "messages")
-    for message in messages:
-        if message["role"] not in ("system", "developer", "user", "assistant"):
-            role = clipped(message["role"])
-            raise InvalidRequest(
-                f"role {role!r} is not supported; use system, user or assistant", "messages"
-            )
-    # OpenAI's newer name for the system role is unknown to chat templates.
-    return [{**m, "role": "system"} if m["role"] == "developer" else m for m in messages]
+def check_request_id(given: str) -> str:
+    """A caller's id is only a label on the reply. Anything that is keyed uses `Accepted.id`."""
+    if len(given) > limits.MAX_ID_LENGTH or not (given.isascii() and given.isprintable()):
+        rule = f"at most {limits.MAX_ID_LENGTH} printable ASCII characters"
+        raise InvalidRequest(f"a request id takes {rule}", "request_id")
+    return given.strip()
+
+
+def _text_of(model: TextModel, given: Prompt, ids: list[int]) -> str:
+    if isinstance(given, str):
+        return given
+    return model.decode(ids) if model.tokenizer else ""

@@ -1,17 +1,22 @@
 """What the text side knows of a model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from kvmesh.checkpoint import Checkpoint
-from kvmesh.errors import InvalidRequest
+from kvmesh.errors import InvalidRequest, StartupError
 from kvmesh.logs import log
-from kvmesh.request import check_ids
+from kvmesh.request import SamplingParams, check_ids
 from kvmesh.settings import TextSettings
 from kvmesh.shapes import ModelShape
 from kvmesh.text.tokenizer import Tokenizer
 
 # ChatGLM3 ends its turn by starting the next, and its configs do not say so.
 _TURN_ENDS = {"chatglm": ("<|user|>", "<|observation|>")}
+_DEFAULTS = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), (int, float)),
+    **dict.fromkeys(("top_k", "max_new_tokens"), (int,)),
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,8 @@ class TextModel:
     vocab_size: int
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer | None
+    defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # of SamplingParams
+    settings: TextSettings = field(default_factory=TextSettings)
 
     @classmethod
     def load(
@@ -34,7 +41,8 @@ class TextModel:
             ends = tokenizer.eos_token_id, *map(tokenizer.find, _TURN_ENDS.get(shape.family, ()))
             eos = eos.union(token for token in ends if token is not None)
         known = frozenset(token for token in eos if 0 <= token < shape.vocab_size)
-        return cls(name, shape.vocab_size, known, tokenizer)
+        defaults = _read_defaults(checkpoint) if settings.generation_config == "auto" else {}
+        return cls(name, shape.vocab_size, known, tokenizer, defaults, settings)
 
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token) if self.tokenizer else b""
@@ -52,3 +60,24 @@ class TextModel:
         if self.tokenizer is None:
             raise InvalidRequest(f"the model has no tokenizer for {purpose}; use token ids")
         return self.tokenizer
+
+
+def _read_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Without `do_sample`, transformers is greedy and vLLM samples, as an OpenAI client expects."""
+    config = checkpoint.read_json("generation_config.json")
+    given = {name: config[name] for name in _DEFAULTS if config.get(name) is not None}
+    try:
+        for name, value in given.items():
+            if type(value) not in _DEFAULTS[name]:
+                raise InvalidRequest(f"{name} cannot be {value!r}")
+        if "max_new_tokens" in given:
+            given["max_tokens"] = given.pop("max_new_tokens")
+        if config.get("do_sample") is False:
+            given["temperature"] = 0
+        SamplingParams(**{"max_tokens": 1, **given})
+    except InvalidRequest as error:
+        cure = "correct it, or pass --generation-config none"
+        raise StartupError(f"in generation_config.json, {error}; {cure}") from None
+    if given:
+        log.info("sampling defaults from generation_config.json: %s", given)
+    return given

@@ -10,8 +10,7 @@ import jinja2
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import InvalidRequest, StartupError, first_line
 from kvmesh.settings import TextSettings
-
-Messages = list[dict[str, str]]
+from kvmesh.text.template import ChatTemplate
 
 _FILES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 _SLICE = 1 << 15  # characters
@@ -34,6 +33,7 @@ class Tokenizer:
 
     def __init__(self, pretrained: Any) -> None:
         self.has_chat_template = bool(pretrained.chat_template)
+        self.template = ChatTemplate(pretrained)
         self.eos_token_id: int | None = pretrained.eos_token_id
         self._pretrained = pretrained
         self._added = pretrained.added_tokens_decoder
@@ -96,18 +96,6 @@ class Tokenizer:
             return self._pretrained.encode(text, **options)
         # Only the batch form releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-
-    def encode_chat(self, messages: Messages, limit: int) -> list[int]:
-        if not self.has_chat_template:
-            raise InvalidRequest("the model has no chat template; send a prompt", "messages")
-        try:
-            text = self._pretrained.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:
-            cause = first_line(error)
-            raise InvalidRequest(f"the chat template refused the messages: {cause}") from None
-        return self.encode(text, False, limit)  # the template writes BOS itself
 
     def decode(self, ids: list[int]) -> str:
         return (self._backend or self._pretrained).decode(ids, skip_special_tokens=False)

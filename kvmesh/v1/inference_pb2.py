@@ -24,39 +24,53 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvmesh/v1/inference.proto\x12\tkvmesh.v1\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xb3\x03\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.kvmesh.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\x06\x88\x01\x01\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x07\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0f \x01(\tB\t\n\x07_promptB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"C\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"S\n\x08Logprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.kvmesh.v1.Candidate\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xab\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x08logprobs\x18\x03 \x03(\x0b\x32\x13.kvmesh.v1.Logprobs\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.kvmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.kvmesh.v1.Usage\"W\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.kvmesh.v1.MessageB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"\x94\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x05 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa7\x02\n\tInference\x12\x45\n\x08Generate\x12\x1a.kvmesh.v1.GenerateRequest\x1a\x1b.kvmesh.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.kvmesh.v1.TokenizeRequest\x1a\x1b.kvmesh.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.kvmesh.v1.DetokenizeRequest\x1a\x1d.kvmesh.v1.DetokenizeResponse\x12\x43\n\x08GetModel\x12\x1a.kvmesh.v1.GetModelRequest\x1a\x1b.kvmesh.v1.GetModelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvmesh/v1/inference.proto\x12\tkvmesh.v1\"\x88\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\treasoning\x18\x04 \x01(\t\x12\'\n\ntool_calls\x18\x05 \x03(\x0b\x32\x13.kvmesh.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\";\n\x06Prompt\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x42\t\n\x07_prompt\"\x94\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bjson_object\x18\x02 \x01(\x08\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_jsonB\x08\n\x06_regexB\n\n\x08_grammar\"\xa4\x08\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x03 \x03(\x0b\x32\x12.kvmesh.v1.Message\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12\"\n\x07prompts\x18\x10 \x03(\x0b\x32\x11.kvmesh.v1.Prompt\x12\x0e\n\x01n\x18\x11 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12\x18\n\x0btemperature\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x07 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05top_p\x18\x08 \x01(\x01H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x11\n\x04seed\x18\n \x01(\x03H\x07\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x12 \x01(\x01H\x08\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x13 \x01(\x01H\t\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x14 \x01(\x01H\n\x88\x01\x01\x12=\n\nlogit_bias\x18\x15 \x03(\x0b\x32).kvmesh.v1.GenerateRequest.LogitBiasEntry\x12\x38\n\x12structured_outputs\x18\x16 \x01(\x0b\x32\x1c.kvmesh.v1.StructuredOutputs\x12\x0c\n\x04stop\x18\x0b \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0c \x03(\x05\x12\x12\n\nignore_eos\x18\r \x01(\x08\x12\x15\n\x08logprobs\x18\x0e \x01(\x05H\x0b\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0f \x01(\t\x12\x17\n\nmin_tokens\x18\x17 \x01(\x05H\x0c\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x18 \x01(\x08\x12\x12\n\nrequest_id\x18\x19 \x01(\t\x12\x1e\n\x05tools\x18\x1a \x03(\x0b\x32\x0f.kvmesh.v1.Tool\x12\x13\n\x0btool_choice\x18\x1b \x01(\t\x12\x11\n\ttool_name\x18\x1c \x01(\t\x12 \n\x13parallel_tool_calls\x18\x1d \x01(\x08H\r\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x1e \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_promptB\x04\n\x02_nB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\r\n\x0b_min_tokensB\x16\n\x14_parallel_tool_calls\"C\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x13\n\x0btoken_bytes\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"S\n\x08Logprobs\x12$\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x14.kvmesh.v1.Candidate\x12!\n\x03top\x18\x02 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"k\n\x07Timings\x12\x15\n\rqueue_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fprefill_seconds\x18\x02 \x01(\x01\x12\x18\n\x10transfer_seconds\x18\x03 \x01(\x01\x12\x16\n\x0e\x64\x65\x63ode_seconds\x18\x04 \x01(\x01\"\xbd\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12%\n\x08logprobs\x18\x03 \x03(\x0b\x32\x13.kvmesh.v1.Logprobs\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.kvmesh.v1.FinishReason\x12\x1f\n\x05usage\x18\x05 \x01(\x0b\x32\x10.kvmesh.v1.Usage\x12#\n\x07timings\x18\x06 \x01(\x0b\x32\x12.kvmesh.v1.Timings\x12\r\n\x05index\x18\x07 \x01(\x05\x12\x11\n\treasoning\x18\x08 \x01(\t\x12\'\n\ntool_calls\x18\t \x03(\x0b\x32\x13.kvmesh.v1.ToolCall\x12\x0c\n\x04\x65\x63ho\x18\n \x01(\x08\x12\x12\n\nrequest_id\x18\x0b \x01(\t\"\x95\x01\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.kvmesh.v1.Message\x12\x1e\n\x05tools\x18\x03 \x03(\x0b\x32\x0f.kvmesh.v1.Tool\x12\x1c\n\x14\x63hat_template_kwargs\x18\x04 \x01(\tB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"&\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"\x94\x01\n\x10GetModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nvocab_size\x18\x02 \x01(\x05\x12\x15\n\rmax_model_len\x18\x03 \x01(\x05\x12\x15\n\reos_token_ids\x18\x04 \x03(\x05\x12\x15\n\rhas_tokenizer\x18\x05 \x01(\x08\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xa7\x02\n\tInference\x12\x45\n\x08Generate\x12\x1a.kvmesh.v1.GenerateRequest\x1a\x1b.kvmesh.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.kvmesh.v1.TokenizeRequest\x1a\x1b.kvmesh.v1.TokenizeResponse\x12I\n\nDetokenize\x12\x1c.kvmesh.v1.DetokenizeRequest\x1a\x1d.kvmesh.v1.DetokenizeResponse\x12\x43\n\x08GetModel\x12\x1a.kvmesh.v1.GetModelRequest\x1a\x1b.kvmesh.v1.GetModelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvmesh.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1304
-  _globals['_FINISHREASON']._serialized_end=1399
-  _globals['_MESSAGE']._serialized_start=40
-  _globals['_MESSAGE']._serialized_end=80
-  _globals['_GENERATEREQUEST']._serialized_start=83
-  _globals['_GENERATEREQUEST']._serialized_end=518
-  _globals['_CANDIDATE']._serialized_start=520
-  _globals['_CANDIDATE']._serialized_end=587
-  _globals['_LOGPROBS']._serialized_start=589
-  _globals['_LOGPROBS']._serialized_end=672
-  _globals['_USAGE']._serialized_start=674
-  _globals['_USAGE']._serialized_end=754
-  _globals['_GENERATERESPONSE']._serialized_start=757
-  _globals['_GENERATERESPONSE']._serialized_end=928
-  _globals['_TOKENIZEREQUEST']._serialized_start=930
-  _globals['_TOKENIZEREQUEST']._serialized_end=1017
-  _globals['_TOKENIZERESPONSE']._serialized_start=1019
-  _globals['_TOKENIZERESPONSE']._serialized_end=1056
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1058
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1096
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1098
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1132
-  _globals['_GETMODELREQUEST']._serialized_start=1134
-  _globals['_GETMODELREQUEST']._serialized_end=1151
-  _globals['_GETMODELRESPONSE']._serialized_start=1154
-  _globals['_GETMODELRESPONSE']._serialized_end=1302
-  _globals['_INFERENCE']._serialized_start=1402
-  _globals['_INFERENCE']._serialized_end=1697
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._loaded_options = None
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2707
+  _globals['_FINISHREASON']._serialized_end=2832
+  _globals['_MESSAGE']._serialized_start=41
+  _globals['_MESSAGE']._serialized_end=177
+  _globals['_TOOL']._serialized_start=179
+  _globals['_TOOL']._serialized_end=256
+  _globals['_TOOLCALL']._serialized_start=258
+  _globals['_TOOLCALL']._serialized_end=328
+  _globals['_PROMPT']._serialized_start=330
+  _globals['_PROMPT']._serialized_end=389
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=392
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=540
+  _globals['_GENERATEREQUEST']._serialized_start=543
+  _globals['_GENERATEREQUEST']._serialized_end=1603
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_start=1350
+  _globals['_GENERATEREQUEST_LOGITBIASENTRY']._serialized_end=1398
+  _globals['_CANDIDATE']._serialized_start=1605
+  _globals['_CANDIDATE']._serialized_end=1672
+  _globals['_LOGPROBS']._serialized_start=1674
+  _globals['_LOGPROBS']._serialized_end=1757
+  _globals['_USAGE']._serialized_start=1759
+  _globals['_USAGE']._serialized_end=1839
+  _globals['_TIMINGS']._serialized_start=1841
+  _globals['_TIMINGS']._serialized_end=1948
+  _globals['_GENERATERESPONSE']._serialized_start=1951
+  _globals['_GENERATERESPONSE']._serialized_end=2268
+  _globals['_TOKENIZEREQUEST']._serialized_start=2271
+  _globals['_TOKENIZEREQUEST']._serialized_end=2420
+  _globals['_TOKENIZERESPONSE']._serialized_start=2422
+  _globals['_TOKENIZERESPONSE']._serialized_end=2459
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2461
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2499
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2501
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2535
+  _globals['_GETMODELREQUEST']._serialized_start=2537
+  _globals['_GETMODELREQUEST']._serialized_end=2554
+  _globals['_GETMODELRESPONSE']._serialized_start=2557
+  _globals['_GETMODELRESPONSE']._serialized_end=2705
+  _globals['_INFERENCE']._serialized_start=2835
+  _globals['_INFERENCE']._serialized_end=3130
 # @@protoc_insertion_point(module_scope)

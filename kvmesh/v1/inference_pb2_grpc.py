@@ -29,7 +29,8 @@ class InferenceStub(object):
     """Generates text with the one model that a mesh serves.
 
     Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for another model's name,
-    RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE when no worker can serve.
+    UNAUTHENTICATED for a bad key, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE when no
+    worker can serve.
     """
 
     def __init__(self, channel):
@@ -64,11 +65,13 @@ class InferenceServicer(object):
     """Generates text with the one model that a mesh serves.
 
     Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for another model's name,
-    RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE when no worker can serve.
+    UNAUTHENTICATED for a bad key, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE when no
+    worker can serve.
     """
 
     def Generate(self, request, context):
-        """Streams one response for each token. Cancelling the call stops the generation.
+        """Streams one response for each token of each choice. Cancelling the call stops them all, and
+        an error in one ends them all.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,7 +133,8 @@ class Inference(object):
     """Generates text with the one model that a mesh serves.
 
     Errors: INVALID_ARGUMENT for a bad request, NOT_FOUND for another model's name,
-    RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE when no worker can serve.
+    UNAUTHENTICATED for a bad key, RESOURCE_EXHAUSTED for a full queue, and UNAVAILABLE when no
+    worker can serve.
     """
 
     @staticmethod

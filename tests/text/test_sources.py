@@ -9,11 +9,12 @@ from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import StartupError
 from kvmesh.models.families import describe
 from kvmesh.settings import TextSettings
+from kvmesh.text.chat import Chat, Message
 from kvmesh.text.model import TextModel
 from kvmesh.text.tokenizer import Tokenizer
 from tests.support import families, tiny
 
-CHAT = [{"role": "user", "content": "ab"}]
+CHAT = Chat([Message("user", "ab")])
 # As ChatGLM's is: Python, with SentencePiece's spaces and byte pieces.
 OWN_CODE = """
 from pathlib import Path
@@ -70,7 +71,7 @@ def test_a_tokenizers_own_code_runs_only_when_it_is_trusted(chatglm, tiny_model)
     assert load(chatglm, tokenizer=str(tiny_model)).encode("Hi") == load(tiny_model).encode("Hi")
     assert not (chatglm / "ran").exists()
     tokenizer = load(chatglm, trust_remote_code=True, chat_template="b{{ messages[0].content }}")
-    assert tokenizer.encode_chat(CHAT, 100) == [2, 1, 2]
+    assert tokenizer.encode(tokenizer.template.render(CHAT), False) == [2, 1, 2]
     spelled = [b" a", b"a", b"b", b"\xc3", b"\xa9", b"<|user|>", b""]
     assert [tokenizer.token_bytes(token) for token in range(7)] == spelled
 
@@ -109,7 +110,7 @@ def test_a_chat_template_is_given_as_text_or_as_a_file(tiny_model, tmp_path, enc
     (tmp_path / "chat.jinja").write_bytes(template.encode(encoding))
     for given in template, str(tmp_path / "chat.jinja"):
         tokenizer = load(tiny_model, chat_template=given)
-        assert tokenizer.decode(tokenizer.encode_chat(CHAT, 100)) == "éab!"
+        assert tokenizer.template.render(CHAT) == "éab!"
 
 
 @pytest.mark.parametrize("template", ["absent.jinja", "{% for %}"])

@@ -10,6 +10,7 @@ from kvmesh.request import Token
 from kvmesh.settings import TextSettings
 from kvmesh.text.answer import Answer
 from kvmesh.text.ask import Ask
+from kvmesh.text.chat import Chat, Message
 from kvmesh.text.model import TextModel
 from kvmesh.text.tokenizer import Tokenizer
 from tests.support import tiny
@@ -27,6 +28,10 @@ def load(pretrained, folder):
 @pytest.fixture(scope="module", params=[tiny.byte_level_tokenizer, tiny.sentencepiece_tokenizer])
 def model(request, tmp_path_factory):
     return load(request.param(), tmp_path_factory.mktemp("tokenizer"))
+
+
+def tokenize(model, prompt):
+    return Ask([prompt]).tokenize(model, 100)[0][0]
 
 
 def continuation(model, text):
@@ -102,9 +107,9 @@ def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tmp_path):
     model = load(tiny.byte_level_tokenizer(), tmp_path)
     assert (tmp_path / "chat_template.jinja").exists()
     assert "chat_template" not in (tmp_path / "tokenizer_config.json").read_text()
-    ids = Ask(messages=[{"role": "developer", "content": "Hi"}]).tokenize(model, 100)
+    ids = tokenize(model, Chat([Message("developer", "Hi")]))
     assert model.decode(ids) == "<s>[system] Hi\n[assistant]"
-    assert Ask(text="Hi").tokenize(model, 100).count(1) == 1
+    assert tokenize(model, "Hi").count(1) == 1
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_a_chat_that_cannot_be_rendered_is_the_callers_fault(tmp_path, template,
     pretrained = tiny.byte_level_tokenizer()
     pretrained.chat_template = template
     with pytest.raises(InvalidRequest, match=message):
-        Ask(messages=[{"role": "user", "content": "Hi"}]).tokenize(load(pretrained, tmp_path), 100)
+        tokenize(load(pretrained, tmp_path), Chat([Message("user", "Hi")]))
 
 
 def test_a_huge_prompt_is_refused_without_tokenizing_it_all(byte_level, monkeypatch):
@@ -126,7 +131,7 @@ def test_a_huge_prompt_is_refused_without_tokenizing_it_all(byte_level, monkeypa
     backend, seen = model.tokenizer._backend, []
     spy = lambda texts, **k: seen.extend(texts) or backend.encode_batch_fast(texts, **k)  # noqa: E731
     monkeypatch.setattr(model.tokenizer, "_backend", SimpleNamespace(encode_batch_fast=spy))
-    for ask in Ask(text="z" * 10**7), Ask(messages=[{"role": "user", "content": "z" * 10**7}]):
+    for ask in Ask(["z" * 10**7]), Ask([Chat([Message("user", "z" * 10**7)])]):
         with pytest.raises(InvalidRequest, match="longest context that is served, 4096"):
             ask.accept(model, 4096)
     assert sum(map(len, seen)) < 10**5

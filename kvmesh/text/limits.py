@@ -1,0 +1,67 @@
+"""How much one request may hold. Each limit is well above real use; docs/api.md lists them."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from kvmesh.errors import InvalidRequest
+
+MAX_N = 128
+MAX_CHOICES = 4096  # prompts times n
+MAX_PROMPT_TOKENS = 1 << 21  # of all of a request's prompts together
+MAX_MESSAGES = 16384  # and tool calls among them
+MAX_TOOLS = 1024
+MAX_TOOL_BYTES = 4 << 20  # of all tools as JSON; also of all template variables
+MAX_LISTED_IDS = 4096  # in logit_bias, and in stop_token_ids
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_SALT_LENGTH = 1024
+MAX_ID_LENGTH = 256
+TEMPLATE_SECONDS = 10
+# The parser holds the GIL for as long as it builds objects.
+MAX_JSON_DEPTH = 128
+MAX_JSON_NODES = 1 << 18  # objects, arrays and members
+MAX_JSON_COMMAS = MAX_PROMPT_TOKENS + MAX_JSON_NODES
+
+_SLICE = 1 << 18
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
+_NESTING = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+def at_most(limit: int, count: int, what: str, param: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"{param} takes at most {limit} {what}, not {count}; send less", param)
+
+
+def read_object(text: bytes | str, param: str | None = None) -> dict[str, Any]:
+    """Parse a JSON object. Without `param`, it is a request's body."""
+    try:
+        raw = text.encode() if isinstance(text, str) else text
+        if len(raw) > _SLICE or raw.count(b"[") + raw.count(b"{") > MAX_JSON_DEPTH:
+            _measure(raw)
+        return msgspec.json.decode(raw, type=dict)
+    except ValueError as error:
+        rule = "must be a JSON object in valid Unicode, within the limits"
+        raise InvalidRequest(f"{param or 'the body'} {rule}: {error}", param) from None
+
+
+def _measure(raw: bytes) -> None:
+    """Count the punctuation outside strings a slice at a time, so that other threads get to run."""
+    depth = nodes = commas = quotes = 0
+    escape = b""
+    for start in range(0, len(raw), _SLICE):
+        part = (escape + raw[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * part.endswith(b"\\")
+        marks = np.frombuffer(part.translate(None, _NOT_STRUCTURE), np.uint8)
+        quoted = (quotes + np.cumsum(marks == ord('"'))) % 2
+        marks, quotes = marks[quoted == 0], quotes + part.count(b'"')
+        steps = _NESTING[marks]
+        if depth + np.cumsum(steps).max(initial=0) > MAX_JSON_DEPTH:
+            raise ValueError(f"it nests more than {MAX_JSON_DEPTH} deep")
+        depth += int(steps.sum())
+        nodes += int(np.count_nonzero((steps > 0) | (marks == ord(":"))))
+        commas += int(np.count_nonzero(marks == ord(",")))
+        if nodes > MAX_JSON_NODES:
+            raise ValueError(f"it has more than {MAX_JSON_NODES} objects, arrays and members")
+        if commas > MAX_JSON_COMMAS:
+            raise ValueError(f"it has more than {MAX_JSON_COMMAS} values")

@@ -13,7 +13,7 @@ CHAT = [{"role": "user", "content": "Hello world"}]
 
 def test_a_chat_gives_what_the_openai_front_gives(mesh):
     options = {"messages": CHAT, "seed": 0, "max_tokens": 20, "ignore_eos": True}
-    responses = list(mesh.stream(logprobs=2, **options))
+    responses = list(mesh.stream(logprobs=2, cache_salt="cold", **options))
     _, reply = mesh.http("/v1/chat/completions", {"logprobs": True, "top_logprobs": 2, **options})
     [choice] = reply["choices"]
     assert "".join(response.text for response in responses) == choice["message"]["content"]

@@ -106,6 +106,9 @@ class Ask:
             assert not isinstance(prompt, Chat)
             if isinstance(prompt, str):
                 prompt = model.needs_tokenizer("text").encode(prompt, limit=limit)
+            elif len(prompt) > limit:
+                rule = f"the longest context that is served, {limit} tokens"
+                raise InvalidRequest(f"the prompt exceeds {rule}; shorten it", "prompt")
             total += len(prompt)
             at_most(max(limits.MAX_PROMPT_TOKENS, limit), total, "tokens in all", "prompt")
             prompts.append(list(prompt))

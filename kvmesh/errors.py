@@ -29,6 +29,16 @@ class InvalidRequest(RequestError, ValueError):
     http_status = 400
 
 
+class Unauthenticated(RequestError):
+    grpc_code = "UNAUTHENTICATED"
+    http_status = 401
+
+
+class Forbidden(RequestError):
+    grpc_code = "PERMISSION_DENIED"
+    http_status = 403
+
+
 class UnknownModel(RequestError):
     grpc_code = "NOT_FOUND"
     http_status = 404

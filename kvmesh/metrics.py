@@ -51,6 +51,7 @@ class RouterMetrics(_Metrics):
         self.requests = self._counter("requests", "Requests that ended", "outcome")
         self.prompt_tokens = self._counter("prompt_tokens", "Prompt tokens of accepted requests")
         self.output_tokens = self._counter("output_tokens", "Tokens returned to clients")
+        self.failovers = self._counter("failovers", "Requests that went on elsewhere", "cause")
         self.active = self._gauge("requests_active", "Requests that have not ended")
         self.first_token = Histogram(
             "kvmesh_time_to_first_token_seconds",
@@ -60,3 +61,5 @@ class RouterMetrics(_Metrics):
         )
         for outcome in "stop", "length", "cancelled", "refused", "failed":
             self.requests.labels(outcome)
+        for cause in "lost", "drained":
+            self.failovers.labels(cause)

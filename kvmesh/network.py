@@ -43,6 +43,10 @@ def is_wildcard(host: str) -> bool:
     return host in _WILDCARDS
 
 
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
 def own_host_towards(peer: str) -> str:
     """This machine's address on the route to a peer. Connecting a UDP socket sends nothing."""
     family, _, _, _, address = _resolve(peer, 9)

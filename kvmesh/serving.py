@@ -3,28 +3,35 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvmesh.errors import RequestError
+from kvmesh.access import add_port
+from kvmesh.errors import CommandError, Failure, RequestError, first_line
+from kvmesh.logs import log
 from kvmesh.network import GRPC_OPTIONS, join_address, listen
+
+Job = Coroutine[Any, Any, None]
 
 
 class GrpcServer:
     """With standard health and reflection. It reports NOT_SERVING until told otherwise."""
 
-    def __init__(self, host: str, port: int, flag: str, services: list[str]) -> None:
-        listen(host, port, flag).close()  # gRPC's own error would not say why
-        self.server = grpc.aio.server(options=GRPC_OPTIONS)
-        self.server.add_insecure_port(join_address(host, port))
+    def __init__(self, services: list[str], interceptors: Sequence[Any]) -> None:
+        self.server = grpc.aio.server(options=GRPC_OPTIONS, interceptors=interceptors)
         self._services = services
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         names = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self.server)
+
+    def listen(self, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> None:
+        listen(host, port, flag).close()  # gRPC's own error would not say why
+        add_port(self.server, join_address(host, port), tls)
 
     async def start(self) -> None:
         await self.set_serving(False)
@@ -35,8 +42,8 @@ class GrpcServer:
         for name in "", *self._services:
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    async def stop(self) -> None:
-        await self.server.stop(0)
+    async def stop(self, grace_seconds: float) -> None:
+        await self.server.stop(grace_seconds)
 
 
 @contextlib.asynccontextmanager
@@ -47,24 +54,66 @@ async def errors_as_status(context: grpc.aio.ServicerContext) -> AsyncIterator[N
         await context.abort(grpc.StatusCode[error.grpc_code], str(error))
 
 
+def refusal(error: RequestError) -> Any:
+    """What an interceptor returns to end a call of any kind without reading it."""
+
+    async def refuse(requests: Any, context: grpc.aio.ServicerContext) -> None:
+        await context.abort(grpc.StatusCode[error.grpc_code], str(error))
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+async def wait_for(condition: Callable[[], object], seconds: float) -> None:
+    """Until it holds or the time is up."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while not condition():
+                await asyncio.sleep(0.05)
+
+
 class Lifetime:
-    """Ends at SIGINT or SIGTERM, or at the first failure that any thread reports."""
+    """SIGTERM drains and then ends it. A failure, SIGINT or `serve`'s SIGUSR1 ends it at once.
+
+    `drain` and `end` may be called from any thread.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._reason: asyncio.Future[Exception | None] = self._loop.create_future()
-        for number in signal.SIGINT, signal.SIGTERM:
+        self._draining = asyncio.Event()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._reason: asyncio.Future[BaseException | None] = self._loop.create_future()
+        self._loop.add_signal_handler(signal.SIGTERM, self.drain)
+        for number in signal.SIGINT, signal.SIGUSR1:
             if signal.getsignal(number) != signal.SIG_IGN:
                 self._loop.add_signal_handler(number, self.end, None)
 
-    def end(self, reason: Exception | None) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so it has ended already
-            self._loop.call_soon_threadsafe(self._end, reason)
+    def drain(self) -> None:
+        self._call(self._draining.set)
 
-    async def wait(self) -> None:
+    def end(self, reason: BaseException | None) -> None:
+        self._call(lambda: None if self._reason.done() else self._reason.set_result(reason))
+
+    async def run(self, drain: Callable[[], Job], *jobs: Job) -> None:
+        """A job that fails ends it. The jobs outlive this call, to carry the last words out."""
+
+        async def drain_when_told() -> None:
+            await self._draining.wait()
+            await drain()
+            self.end(None)
+
+        self._tasks = list(map(asyncio.create_task, (drain_when_told(), *jobs)))
+        for task in self._tasks:
+            task.add_done_callback(self._on_task_end)
         if reason := await self._reason:
             raise reason
 
-    def _end(self, reason: Exception | None) -> None:
-        if not self._reason.done():
-            self._reason.set_result(reason)
+    def _on_task_end(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and (error := task.exception()):
+            if not isinstance(error, CommandError):
+                log.error("it failed", exc_info=error)
+                error = Failure(f"it failed: {first_line(error)}")
+            self.end(error)
+
+    def _call(self, function: Callable[[], object]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so it has ended already
+            self._loop.call_soon_threadsafe(function)

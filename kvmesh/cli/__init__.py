@@ -6,7 +6,18 @@ from typing import NoReturn
 
 import typer
 
-from kvmesh.cli import chat, convert, doctor, generate, router, serve, set_role, status, worker
+from kvmesh.cli import (
+    chat,
+    convert,
+    doctor,
+    drain,
+    generate,
+    router,
+    serve,
+    set_role,
+    status,
+    worker,
+)
 from kvmesh.cli.options import command, ignore_service_links
 from kvmesh.cli.supervision import report_error
 from kvmesh.errors import CommandError
@@ -25,6 +36,7 @@ for _function in (
     generate.generate,
     chat.chat,
     status.status,
+    drain.drain,
     set_role.set_role,
     convert.convert,
     doctor.doctor,

@@ -18,7 +18,7 @@ def chat(
     """Chat with the model, a line at a time. Ctrl-D ends it."""
     from kvmesh.cli.remote import Remote
 
-    remote = Remote(client.target)
+    remote = Remote(client)
     remote.model()  # fail before the user has typed anything
     messages = [{"role": "system", "content": system}] if system else []
     for line in _lines() if message is None else [message]:

@@ -13,4 +13,4 @@ def generate(
     """Continue a text, and stream the result."""
     from kvmesh.cli.remote import Remote
 
-    Remote(client.target).print_answer(prompt=prompt, **vars(answer))
+    Remote(client).print_answer(prompt=prompt, **vars(answer))

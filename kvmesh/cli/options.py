@@ -73,15 +73,17 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def as_flags(*groups: Settings) -> list[str]:
-    """The command line that gives another process these settings."""
-    flags = []
+def command_line(name: str, model: str, *groups: Settings) -> tuple[list[str], dict[str, str]]:
+    """The arguments and the variables that give another process these settings."""
+    flags, secrets = [], {}
     for settings in groups:
         for option in options(type(settings)):
             value = getattr(settings, option.name)
-            if value != option.default:
+            if option.rule.secret:
+                secrets[f"KVMESH_{option.name.upper()}"] = value
+            elif value != option.default:
                 flags.append(flag(option.name) if value is True else f"{flag(option.name)}={value}")
-    return flags
+    return [name, *flags, "--", model], secrets
 
 
 def ignore_service_links() -> None:

@@ -6,8 +6,10 @@ from typing import Any
 
 import grpc
 
+from kvmesh.access import Keys, read_authority
 from kvmesh.errors import Failure, first_line
 from kvmesh.network import MESH_GRPC_OPTIONS
+from kvmesh.settings import ClientSettings
 from kvmesh.v1 import admin_pb2, inference_pb2
 from kvmesh.v1.admin_pb2_grpc import AdminStub
 from kvmesh.v1.inference_pb2_grpc import InferenceStub
@@ -16,23 +18,38 @@ _CALL_SECONDS = 5
 
 
 class Remote:
-    def __init__(self, target: str) -> None:
-        self._target = target
-        self._channel = grpc.insecure_channel(target, MESH_GRPC_OPTIONS)
+    def __init__(self, client: ClientSettings) -> None:
+        self._target, self._tls = client.target, client.tls or bool(client.tls_ca)
+        self._api_key = Keys(client.api_key, "--api-key").metadata
+        self._admin_key = Keys(client.admin_key, "--admin-key").metadata or self._api_key
+        if self._tls:
+            authority = read_authority(client.tls_ca, "--tls-ca") if client.tls_ca else None
+            credentials = grpc.ssl_channel_credentials(authority)
+            channel = grpc.secure_channel(client.target, credentials, MESH_GRPC_OPTIONS)
+        else:
+            channel = grpc.insecure_channel(client.target, MESH_GRPC_OPTIONS)
+        self._admin, self._inference = AdminStub(channel), InferenceStub(channel)
 
     def status(self) -> admin_pb2.GetStatusResponse:
         with self._errors():
-            return AdminStub(self._channel).GetStatus(admin_pb2.GetStatusRequest(), _CALL_SECONDS)
+            return self._admin.GetStatus(
+                admin_pb2.GetStatusRequest(), _CALL_SECONDS, self._admin_key
+            )
 
     def set_role(self, worker: str, role: str) -> admin_pb2.WorkerStatus:
         with self._errors():
             request = admin_pb2.SetRoleRequest(worker=worker, role=f"ROLE_{role.upper()}")
-            return AdminStub(self._channel).SetRole(request, 2 * _CALL_SECONDS).worker
+            return self._admin.SetRole(request, 2 * _CALL_SECONDS, self._admin_key).worker
+
+    def drain(self, worker: str, router: bool) -> None:
+        with self._errors():
+            request = admin_pb2.DrainRequest(worker=worker, router=router)
+            self._admin.Drain(request, 2 * _CALL_SECONDS, self._admin_key)
 
     def model(self) -> inference_pb2.GetModelResponse:
         with self._errors():
             request = inference_pb2.GetModelRequest()
-            return InferenceStub(self._channel).GetModel(request, _CALL_SECONDS)
+            return self._inference.GetModel(request, _CALL_SECONDS, self._api_key)
 
     def print_answer(self, **fields: Any) -> str:
         """Stream an answer to standard output. Keepalive pings bound the wait for each token."""
@@ -40,7 +57,7 @@ class Remote:
             request = inference_pb2.GenerateRequest(**fields)
         except ValueError as error:
             raise Failure(f"cannot send this request: {first_line(error)}") from None
-        call, text = InferenceStub(self._channel).Generate(request), ""
+        call, text = self._inference.Generate(request, metadata=self._api_key), ""
         try:
             with self._errors():
                 for response in call:
@@ -58,6 +75,12 @@ class Remote:
             yield
         except grpc.RpcError as error:
             details = error.details() or ""
+            if "failed to connect" in details and "refused" not in details.lower():
+                cure = (
+                    "check --tls-ca and the name in --target" if self._tls else "it may need --tls"
+                )
+                cause = details.rpartition("last error: ")[2]
+                raise Failure(f"cannot connect to {self._target} ({cause}); {cure}") from None
             unreachable = "failed to connect" in details or "resol" in details
             if unreachable or error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise Failure(

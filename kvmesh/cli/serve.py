@@ -1,21 +1,25 @@
-import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Annotated
 
 import typer
 
-from kvmesh.cli.options import Model, PoolSettings, as_flags
-from kvmesh.cli.supervision import Child, stop
-from kvmesh.errors import Failure
+from kvmesh.cli.options import Model, PoolSettings, command_line
+from kvmesh.cli.supervision import Child, Signals, stop, supervise
+from kvmesh.errors import Failure, StartupError
 from kvmesh.logs import log, log_to_stderr
 from kvmesh.network import dialable, join_address
 from kvmesh.settings import (
     DiscoverySettings,
+    DrainSettings,
+    FrontAccess,
     HubSettings,
     LinkSettings,
+    MeshAccess,
     MeshSettings,
     RouterSettings,
     TextSettings,
@@ -35,6 +39,9 @@ def serve(
     text: TextSettings,
     pools: PoolSettings,
     links: LinkSettings,
+    access: FrontAccess,
+    mesh_access: MeshAccess,
+    drain: DrainSettings,
     sample_prompt: SamplePrompt = "",
 ) -> None:
     """Run a whole mesh on this machine, and restart any part of it that dies."""
@@ -44,15 +51,13 @@ def serve(
     from kvmesh.models.families import describe
 
     log_to_stderr("serve")
+    if access.tls and sample_prompt:
+        raise StartupError("--sample-prompt cannot be sent over TLS; drop it")
     router.check_ports()
     checkpoint = Checkpoint.open(model, hub.revision)
     hub = HubSettings(checkpoint.commit)  # a worker that restarts must get the same weights
     allotments = allot(describe(checkpoint), mesh, pools, links)
-    stopping = threading.Event()
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-            signal.signal(number, lambda *_: stopping.set())
-    children: list[Child] = []
+    signals, children = Signals(), list[Child]()
     with ExitStack() as cleanup:
         cleanup.callback(stop, children)
         addresses: dict[str, list[str]] = {"prefill": [], "decode": []}
@@ -60,21 +65,22 @@ def serve(
             log.info("%s", allotment.describe())
             role, port = allotment.role, _reserve_port(cleanup)
             worker = WorkerSettings(port=port, metrics_port=_reserve_port(cleanup))
-            flags = as_flags(worker, hub, allotment.engine, allotment.links)
-            children.append(Child(f"the {role} worker on port {port}", [role, *flags, "--", model]))
+            own = worker, allotment.engine, allotment.links
+            command = command_line(role, model, *own, hub, mesh_access, drain)
+            children.append(Child(f"the {role} worker on port {port}", *command))
             addresses[role].append(join_address(worker.host, port))
         discovery = DiscoverySettings(
             ",".join(addresses["prefill"]), ",".join(addresses["decode"]), wait_for_workers=True
         )
-        children.insert(
-            0, Child("the router", ["router", *as_flags(router, discovery, hub, text), "--", model])
+        command = command_line(
+            "router", model, router, discovery, text, access, hub, mesh_access, drain
         )
-        if _await_ready(router, children, stopping):
+        children.insert(0, Child("the router", *command))
+        if _await_ready(router, access, children, signals.stopping):
             # On a thread, since a long answer must not keep Ctrl-C or a restart waiting.
-            threading.Thread(target=welcome, args=(router, sample_prompt), daemon=True).start()
-        while not stopping.wait(0.1):
-            for child in children:
-                child.keep_running()
+            arguments = router, access, sample_prompt
+            threading.Thread(target=welcome, args=arguments, daemon=True).start()
+        supervise(children, signals, drain.drain_seconds)
 
 
 def _reserve_port(cleanup: ExitStack) -> int:
@@ -88,15 +94,21 @@ def _reserve_port(cleanup: ExitStack) -> int:
     return port
 
 
-def _await_ready(router: RouterSettings, children: list[Child], stopping: threading.Event) -> bool:
+def _await_ready(
+    router: RouterSettings, access: FrontAccess, children: list[Child], stopping: threading.Event
+) -> bool:
     """A download takes as long as it takes, so this ends only at a failure or a signal."""
-    from http.client import HTTPConnection, HTTPException
+    import ssl
+    from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
+    connect: Callable[..., HTTPConnection] = HTTPConnection
+    if access.tls:  # the certificate is for another name, and nothing secret is sent
+        connect = partial(HTTPSConnection, context=ssl._create_unverified_context())
     while not stopping.wait(0.1):
         for child in children:
             if (failure := child.failure()) and not stopping.is_set():
                 raise Failure(failure)
-        connection = HTTPConnection(dialable(router.host), router.http_port, timeout=2)
+        connection = connect(dialable(router.host), router.http_port, timeout=2)
         try:
             connection.request("GET", "/health")
             if connection.getresponse().status == 200:

@@ -18,4 +18,4 @@ def set_role(
 
     if role not in ("prefill", "decode"):
         raise StartupError(f"ROLE cannot be {role!r}; use prefill or decode")
-    print(f"{Remote(client.target).set_role(worker, role).id} is now a {role} worker")
+    print(f"{Remote(client).set_role(worker, role).id} is now a {role} worker")

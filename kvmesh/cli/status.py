@@ -25,7 +25,7 @@ def status(
     """Show the pools: each worker's queue, cache use, hit rate and transports."""
     from kvmesh.cli.remote import Remote
 
-    remote, show = Remote(client.target), _json if as_json else _table
+    remote, show = Remote(client), _json if as_json else _table
     clear = _CLEAR if watch and sys.stdout.isatty() and not as_json else ""
     print(clear + show(remote.status()), flush=True)
     while watch:

@@ -1,6 +1,7 @@
-"""The processes that `serve` starts. Each has a socket to it, which it exits on losing."""
+"""The processes that `serve` starts. Each pulses on a socket to it, and exits on losing that."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -13,36 +14,62 @@ from kvmesh.logs import log, log_to_stderr
 _SOCKET_VARIABLE = "_KVMESH_SUPERVISOR"
 _FIRST_DELAY, _LONGEST_DELAY, _STEADY_SECONDS = 0.5, 30.0, 60.0
 _STOP_SECONDS = 4
+_TICK_SECONDS, _FROZEN_SECONDS = 0.1, 30
+_PULSE = b"\0"
 
 _supervisor: socket.socket | None = None
 
 
+class Signals:
+    """SIGTERM lets streams finish first. Ctrl-C and SIGHUP do not."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self.hurry = False
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        self.hurry = self.hurry or number != signal.SIGTERM
+        self.stopping.set()
+
+
 class Child:
-    def __init__(self, name: str, arguments: list[str]) -> None:
+    process: subprocess.Popen[bytes]
+    _socket: socket.socket
+    _said: bytes  # its last words
+
+    def __init__(self, name: str, arguments: list[str], variables: dict[str, str]) -> None:
         self.name = name
         self._arguments = arguments
+        self._variables = variables
         self._delay = _FIRST_DELAY
         self._restart_at: float | None = None
         self._start()
 
     def failure(self) -> str | None:
-        """Why it exited, if it has."""
+        """Why it exited, if it has. Call this at each tick: it also kills one that has frozen."""
         code = self.process.poll()
-        if code is None:
-            return None
         try:
-            said = self._socket.recv(1 << 16, socket.MSG_DONTWAIT).decode(errors="replace")
+            self._said += self._socket.recv(1 << 16, socket.MSG_DONTWAIT).replace(_PULSE, b"")
+            self._quiet = 0.0
         except OSError:
-            said = ""
-        if code == -signal.SIGKILL:
+            self._quiet += _TICK_SECONDS
+        if code is None:
+            if self._quiet > _FROZEN_SECONDS and not self._said:
+                self._said = f"{self.name} was frozen for {_FROZEN_SECONDS} s".encode()
+                self.process.kill()
+            return None
+        if code == -signal.SIGKILL and not self._said:
             return f"{self.name} was killed; if memory ran out, lower --kv-blocks or the replicas"
-        return said or f"{self.name} exited with status {code}"
+        return self._said.decode(errors="replace") or f"{self.name} exited with status {code}"
 
     def keep_running(self) -> None:
         """Restart it if it has exited, after a delay that doubles while it keeps failing."""
         now = time.monotonic()
         if self._restart_at is None and (failure := self.failure()):
-            if now - self._started > _STEADY_SECONDS:
+            if now - self._started > _STEADY_SECONDS or self.process.returncode == 0:
                 self._delay = _FIRST_DELAY
             log.warning("%s; restarting %s in %g s", failure, self.name, self._delay)
             self._restart_at = now + self._delay
@@ -55,6 +82,8 @@ class Child:
     def _start(self) -> None:
         # Its flags say all. A variable meant for `serve`, such as a port, would mislead it.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("KVMESH_")}
+        environment |= self._variables
+        self._said, self._quiet = b"", 0.0
         self._socket, theirs = socket.socketpair()
         with theirs:
             environment[_SOCKET_VARIABLE] = str(theirs.fileno())
@@ -67,6 +96,17 @@ class Child:
         self._started = time.monotonic()
 
 
+def supervise(children: list[Child], signals: Signals, drain_seconds: float) -> None:
+    """Until a signal comes, and then until the router, which is the first child, has drained."""
+    while not signals.stopping.wait(_TICK_SECONDS):
+        for child in children:
+            child.keep_running()
+    router, deadline = children[0].process, time.monotonic() + drain_seconds + _STOP_SECONDS
+    router.terminate()
+    while not signals.hurry and router.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
 def stop(children: list[Child]) -> None:
     """The first, which is the router, goes before the rest, or it would report them lost."""
     _stop(children[:1])
@@ -75,7 +115,7 @@ def stop(children: list[Child]) -> None:
 
 def _stop(children: list[Child]) -> None:
     for child in children:
-        child.process.terminate()
+        child.process.send_signal(signal.SIGUSR1)
     deadline = time.monotonic() + _STOP_SECONDS
     for child in children:
         try:
@@ -89,6 +129,7 @@ def begin_service(name: str) -> None:
     """Set up logging, and tie this process to `serve` if that started it."""
     global _supervisor
     log_to_stderr(name)
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until it serves, nothing needs draining
     if descriptor := os.environ.pop(_SOCKET_VARIABLE, None):
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for `serve` to handle
         _supervisor = socket.socket(fileno=int(descriptor))
@@ -107,6 +148,7 @@ def report_error(message: str) -> None:
 
 def _exit_with(supervisor: socket.socket) -> None:
     try:
-        supervisor.recv(1)
+        while not select.select([supervisor], [], [], 1)[0]:
+            supervisor.send(_PULSE)
     finally:
         os._exit(1)

@@ -8,7 +8,7 @@ from kvmesh.cli.remote import Remote
 from kvmesh.errors import Failure
 from kvmesh.logs import log
 from kvmesh.network import dialable, join_address
-from kvmesh.settings import RouterSettings
+from kvmesh.settings import ClientSettings, FrontAccess, RouterSettings
 
 _TEXT = """
 kvmesh is serving {model}
@@ -16,16 +16,22 @@ kvmesh is serving {model}
   gRPC        {target}
 
 Try:
-  curl {url}/{route} -H 'Content-Type: application/json' -d {body}
-  grpcurl -plaintext -d {request} {target} kvmesh.v1.Inference/Generate
+  curl {url}/{route} -H 'Content-Type: application/json'{key} -d {body}
+  grpcurl -plaintext{key} -d {request} {target} kvmesh.v1.Inference/Generate
 
 Ctrl-C stops it."""
 
 
-def welcome(router: RouterSettings, sample_prompt: str) -> None:
+def welcome(router: RouterSettings, access: FrontAccess, sample_prompt: str) -> None:
     host = dialable(router.host)
     target = join_address(host, router.grpc_port)
-    remote, text = Remote(target), sample_prompt or "Hello"
+    if access.tls:  # its certificate may be for a name, and from an authority, that we do not know
+        url = f"https://{join_address(host, router.http_port)}/v1"
+        print(
+            f"\nkvmesh is serving over TLS\n  OpenAI API  {url}\n  gRPC        {target}", flush=True
+        )
+        return
+    remote, text = Remote(ClientSettings(target, access.api_key)), sample_prompt or "Hello"
     try:
         model = remote.model()
         body: dict[str, Any] = {"prompt": text if model.has_tokenizer else [1, 2, 3]}
@@ -43,6 +49,7 @@ def welcome(router: RouterSettings, sample_prompt: str) -> None:
         model=model.name,
         url=f"http://{join_address(host, router.http_port)}/v1",
         target=target,
+        key=' -H "Authorization: Bearer $KVMESH_API_KEY"' if access.api_key else "",
         route="chat/completions" if model.has_chat_template else "completions",
         body=shlex.quote(json.dumps({"model": model.name, **body, **limit})),
         request=shlex.quote(json.dumps({**request, **limit})),

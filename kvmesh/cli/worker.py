@@ -2,7 +2,14 @@ from collections.abc import Callable
 
 from kvmesh.cli.options import Model
 from kvmesh.cli.supervision import begin_service
-from kvmesh.settings import EngineSettings, HubSettings, LinkSettings, WorkerSettings
+from kvmesh.settings import (
+    DrainSettings,
+    EngineSettings,
+    HubSettings,
+    LinkSettings,
+    MeshAccess,
+    WorkerSettings,
+)
 
 
 def _command(role: str, purpose: str) -> Callable[..., None]:
@@ -12,11 +19,13 @@ def _command(role: str, purpose: str) -> Callable[..., None]:
         hub: HubSettings,
         engine: EngineSettings,
         links: LinkSettings,
+        access: MeshAccess,
+        drain: DrainSettings,
     ) -> None:
         begin_service(role)
         from kvmesh.worker.main import run_worker
 
-        run_worker(model, role, hub, engine, links, worker)
+        run_worker(model, role, hub, engine, links, worker, access, drain)
 
     run.__name__, run.__doc__ = role, f"Run a {role} worker, which {purpose}."
     return run

@@ -6,27 +6,27 @@ from typing import Any
 
 import grpc
 
-from kvmesh.engine.handle import EngineHandle
+from kvmesh.access import Membership
+from kvmesh.decode.job import Job
 from kvmesh.fill import Fill, Identity
-from kvmesh.network import MESH_GRPC_OPTIONS, join_address, own_host_towards, split_address
+from kvmesh.network import join_address, own_host_towards, split_address
 from kvmesh.request import Request
-from kvmesh.v1.worker_pb2 import PrefillRequest
+from kvmesh.v1.worker_pb2 import STAGE_COMPUTED, PrefillRequest
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 
 SILENCE_SECONDS = 4.0  # with no message: the worker is frozen or cut off
-STALL_SECONDS = 60.0  # with messages but no progress; a layer of a large model on a CPU is slow
+STALL_SECONDS = 120.0  # with messages but no progress
 CONFIRM_SECONDS = 10.0  # from the last piece sent to its arrival
 
 
-async def hold_lease(
-    handle: EngineHandle, fill: Fill, request: Request, address: str, filled: asyncio.Event
-) -> None:
+async def hold_lease(job: Job, fill: Fill, membership: Membership) -> None:
     """Whatever happens here, the fill ends, and so the request goes on."""
-    reason = "the lease ended"
+    handle, address, filled, reason = job.handle, job.prefill_address, job.filled, "the lease ended"
     try:
-        async with grpc.aio.insecure_channel(address, MESH_GRPC_OPTIONS) as channel:
+        async with membership.dial(address) as channel:
             host = await asyncio.to_thread(own_host_towards, split_address(address)[0])
-            await _follow(WorkerStub(channel).Prefill(_call(handle.identity, fill, request, host)))
+            call = _call(handle.identity, fill, job.request, host)
+            await _follow(WorkerStub(channel).Prefill(call, metadata=membership.metadata), job)
         await asyncio.wait_for(filled.wait(), CONFIRM_SECONDS)
     except grpc.aio.AioRpcError as error:
         reason = f"{address}: {error.details()}"
@@ -39,13 +39,16 @@ async def hold_lease(
             handle.engine.drop_fill(fill.key, reason)
 
 
-async def _follow(call: Any) -> None:
+async def _follow(call: Any, job: Job) -> None:
+    """A prefill worker that stalls ends the call itself. This also bounds a wait for its blocks."""
     progress, moved = -1, time.monotonic()
     while (response := await asyncio.wait_for(call.read(), SILENCE_SECONDS)) != grpc.aio.EOF:
+        job.note_stage(response.stage)
         if response.progress != progress:
             progress, moved = response.progress, time.monotonic()
         elif time.monotonic() - moved > STALL_SECONDS:
             raise TimeoutError
+    job.note_stage(STAGE_COMPUTED)
 
 
 def _call(identity: Identity, fill: Fill, request: Request, own_host: str) -> PrefillRequest:

@@ -2,14 +2,15 @@
 
 import asyncio
 from collections import deque
-from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
 
+from kvmesh.access import Membership
+from kvmesh.decode.job import Job
 from kvmesh.decode.lease import hold_lease
 from kvmesh.engine.handle import EngineHandle
-from kvmesh.engine.loop import Event
+from kvmesh.engine.loop import Admitted, Event
 from kvmesh.errors import InvalidRequest, RequestError, Unavailable, from_grpc_code
 from kvmesh.fill import Fill, FillResult
 from kvmesh.logs import log
@@ -24,30 +25,17 @@ _FINISH_REASONS = {
 }
 
 
-@dataclass
-class _Job:
-    handle: EngineHandle
-    request: Request
-    prefill_address: str
-    key: int = 0
-    lease: asyncio.Task[None] | None = None
-    filled: asyncio.Event = field(default_factory=asyncio.Event)
-
-    def end_lease(self) -> None:
-        """After a success it is left to finish, so that the prefill worker sees one too."""
-        if self.lease and not self.filled.is_set():
-            self.lease.cancel()
-
-
 class Session:
     """Outputs gather in one message until the stream takes it, so a step costs one write."""
 
-    def __init__(self) -> None:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
         self.has_news = asyncio.Event()
+        self.silence = 0.0  # seconds since the router was heard
         self.vocabulary = b""  # the router's, for grammars
         self._response = worker_pb2.SessionResponse()
         self._full: deque[worker_pb2.SessionResponse] = deque()  # at most one for each request
-        self._jobs: dict[int, _Job] = {}
+        self._jobs: dict[int, Job] = {}
         self._leases: set[asyncio.Task[None]] = set()  # the event loop's references are weak
 
     def take(self) -> worker_pb2.SessionResponse:
@@ -63,7 +51,7 @@ class Session:
                 raise Unavailable("this worker is not ready")
             if start.number in self._jobs:
                 raise InvalidRequest(f"request number {start.number} is in use")
-            job = _Job(handle, _request(start, self.vocabulary), start.prefill_address)
+            job = Job(handle, _request(start, self.vocabulary), start.prefill_address)
             fill = bool(start.prefill_address) and len(start.prompt) > 1
             job.key = handle.add(job.request, partial(self._on_event, start.number, job), fill)
             self._jobs[start.number] = job
@@ -79,21 +67,23 @@ class Session:
         for number in list(self._jobs):
             self.cancel(number)
 
-    def _on_event(self, number: int, job: _Job, event: Event) -> None:
+    def _on_event(self, number: int, job: Job, event: Event) -> None:
         if isinstance(event, Output):
-            self._on_output(number, event)
+            self._on_output(number, job, event)
         elif isinstance(event, Fill):
-            lease = hold_lease(job.handle, event, job.request, job.prefill_address, job.filled)
-            job.lease = asyncio.create_task(lease)
+            job.lease = asyncio.create_task(hold_lease(job, event, self._membership))
             self._leases.add(job.lease)
             job.lease.add_done_callback(self._leases.discard)
         elif isinstance(event, FillResult) and event.error:
             log.warning("hand-off of %s failed, so it runs here: %s", job.request.id, event.error)
             job.end_lease()
-        else:
-            job.filled.set()
+            job.note_stage(worker_pb2.STAGE_COMPUTING)
+        elif isinstance(event, FillResult):
+            job.note_filled()
+        elif isinstance(event, Admitted):
+            job.note_stage(worker_pb2.STAGE_COMPUTING)
 
-    def _on_output(self, number: int, output: Output) -> None:
+    def _on_output(self, number: int, job: Job, output: Output) -> None:
         if output.error:
             self._fail(number, from_grpc_code(output.error_code, output.error))
             return
@@ -104,8 +94,10 @@ class Session:
         sent = self._response.outputs.add(
             number=number,
             finish_reason=_FINISH_REASONS[output.finish_reason],
-            cached_tokens=output.cached_tokens,
         )
+        if not job.answered:
+            job.stamp_first(sent)
+            sent.cached_tokens = output.cached_tokens
         if scores:
             sent.prompt_logprobs = scores
         for token in output.tokens:

@@ -17,6 +17,10 @@ class EngineHandle:
         self._keys = itertools.count(1)
         self._listeners: dict[int, Callable[[Event], None]] = {}
 
+    @property
+    def requests(self) -> int:
+        return len(self._listeners)
+
     def add(
         self,
         request: Request,

@@ -38,8 +38,20 @@ class CacheChanges(NamedTuple):
     held: dict[bytes, bool]  # by block name
 
 
+class Admitted(NamedTuple):
+    """A request with no hand-off has its blocks."""
+
+    key: int
+
+
+class Computed(NamedTuple):
+    """All of a prompt that is to be sent has run."""
+
+    key: int
+
+
 # A `Fill` says that every rank is ready for it, and a `FillResult` that every rank is done with it.
-Event = Output | Fill | FillResult | CacheChanges
+Event = Output | Admitted | Computed | Fill | FillResult | CacheChanges
 
 
 class Load(NamedTuple):
@@ -133,6 +145,8 @@ class Engine:
         for sequence in self._scheduler.admit():
             if sequence.fill:
                 self._begin_fill(sequence)
+            else:
+                self._events.append(Admitted(sequence.key))
         scheduler, chunks = self._scheduler, []
         preemptions = scheduler.preemptions
         if self._inbox.empty() and len(self._steps) < scheduler.limits.steps_in_flight:
@@ -244,6 +258,8 @@ class Engine:
             sequence = chunk.sequence
             prompt_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
             token = next(tokens) if chunk.samples else None
+            if sequence.sampling is None and chunk.end == sequence.fill_end:
+                self._events.append(Computed(sequence.key))
             if token is None or sequence.done or sequence.sampling is None:
                 self._scheduler.commit(chunk, None)
             else:

@@ -1,16 +1,23 @@
 """On rank 0: the Prefill call, which holds a prompt's pages for as long as it lasts."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncGenerator, Callable
 
 from kvmesh.engine.handle import EngineHandle
-from kvmesh.engine.loop import Event
+from kvmesh.engine.loop import Computed, Event
 from kvmesh.errors import InvalidRequest, StartupError, Unavailable
-from kvmesh.fill import Destination, FillResult
+from kvmesh.fill import Destination, Fill, FillResult
 from kvmesh.network import split_address
 from kvmesh.request import Request
 from kvmesh.shapes import Layout, ModelShape
-from kvmesh.v1.worker_pb2 import PrefillRequest, PrefillResponse
+from kvmesh.v1.worker_pb2 import (
+    STAGE_COMPUTED,
+    STAGE_COMPUTING,
+    STAGE_UNSPECIFIED,
+    PrefillRequest,
+    PrefillResponse,
+)
 
 _PROGRESS_SECONDS = 0.25
 
@@ -22,20 +29,21 @@ async def prefill(
         raise InvalidRequest(
             "the workers differ in version, model, weights, --dtype or --block-size"
         )
-    ended: asyncio.Future[FillResult] = asyncio.get_running_loop().create_future()
-
-    def listen(event: Event) -> None:
-        if isinstance(event, FillResult):
-            ended.set_result(event)
-
+    news: asyncio.Queue[Event] = asyncio.Queue(3)  # it begins, is computed and ends, once each
     request = Request(call.request_id, list(call.tokens), None, call.cache_salt)
-    key = handle.add(request, listen, fill=True, to=_destination(call, shape))
+    key = handle.add(request, news.put_nowait, fill=True, to=_destination(call, shape))
+    stage, event = STAGE_UNSPECIFIED, None
     try:
-        while not ended.done():
-            yield PrefillResponse(progress=progress())
-            await asyncio.wait([ended], timeout=_PROGRESS_SECONDS)
-        if ended.result().error:
-            raise Unavailable(ended.result().error)
+        while not isinstance(event, FillResult):
+            if isinstance(event, Fill | Computed):
+                computed = isinstance(event, Computed) or event.cached == event.end
+                stage = max(stage, STAGE_COMPUTED if computed else STAGE_COMPUTING)
+            yield PrefillResponse(progress=progress(), stage=stage)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_PROGRESS_SECONDS):
+                    event = await news.get()
+        if event.error:
+            raise Unavailable(event.error)
     finally:
         handle.remove(key)
 

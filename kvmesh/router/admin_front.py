@@ -4,27 +4,40 @@ import grpc
 
 from kvmesh.errors import InvalidRequest
 from kvmesh.router.pools import Pools
-from kvmesh.serving import errors_as_status
-from kvmesh.v1 import admin_pb2
+from kvmesh.serving import Lifetime, errors_as_status
+from kvmesh.v1 import admin_pb2 as pb
 
 Context = grpc.aio.ServicerContext
 
 
 class AdminFront:
-    def __init__(self, pools: Pools) -> None:
+    def __init__(self, pools: Pools, lifetime: Lifetime) -> None:
         self._pools = pools
+        self._lifetime = lifetime
 
     async def GetStatus(
-        self, request: admin_pb2.GetStatusRequest, context: Context
-    ) -> admin_pb2.GetStatusResponse:
+        self, request: pb.GetStatusRequest, context: Context
+    ) -> pb.GetStatusResponse:
         pools = self._pools
-        return admin_pb2.GetStatusResponse(workers=pools.statuses(), guarantee=pools.guarantee())
+        return pb.GetStatusResponse(workers=pools.statuses(), guarantee=pools.guarantee())
 
-    async def SetRole(
-        self, request: admin_pb2.SetRoleRequest, context: Context
-    ) -> admin_pb2.SetRoleResponse:
+    async def SetRole(self, request: pb.SetRoleRequest, context: Context) -> pb.SetRoleResponse:
         async with errors_as_status(context):
-            if request.role not in (admin_pb2.ROLE_PREFILL, admin_pb2.ROLE_DECODE):
+            if request.role not in (pb.ROLE_PREFILL, pb.ROLE_DECODE):
                 raise InvalidRequest("role must be ROLE_PREFILL or ROLE_DECODE")
-            worker = await self._pools.set_role(request.worker, request.role)
-            return admin_pb2.SetRoleResponse(worker=worker)
+            worker = self._pools.find(request.worker)
+            decoding = [c.address for c in self._pools.candidates() if c.role == "decode"]
+            if request.role == pb.ROLE_PREFILL and decoding == [worker.address]:
+                raise InvalidRequest("that is the last decode worker; make another one first")
+            await worker.set_role(request.role)
+            return pb.SetRoleResponse(worker=worker.status())
+
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+        async with errors_as_status(context):
+            if bool(request.worker) == request.router:
+                raise InvalidRequest("name either a worker or the router")
+            if request.router:
+                self._lifetime.drain()
+            else:
+                await self._pools.find(request.worker).drain()
+            return pb.DrainResponse()

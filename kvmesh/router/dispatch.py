@@ -1,14 +1,21 @@
-"""Placing an accepted request on workers, and receiving its tokens."""
+"""Running an accepted request on workers, on as many in turn as it takes."""
 
-import itertools
+import asyncio
+import time
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 
 import msgspec
 
-from kvmesh.blocks import block_names, root_name
-from kvmesh.errors import Unavailable, from_grpc_code
+from kvmesh.errors import Overloaded, from_grpc_code
+from kvmesh.logs import log
+from kvmesh.metrics import RouterMetrics
 from kvmesh.request import FinishReason, Receipt, Request, SamplingParams, Token
-from kvmesh.router.placement import Candidate, Demand, place
+from kvmesh.router.assignment import Assigner
+from kvmesh.router.connection import Outputs
+from kvmesh.router.failover import DRAINED, LOST, RETRY_SECONDS, UNREAD, Trail
+from kvmesh.router.member import Member
+from kvmesh.router.placement import Demand, Placement
 from kvmesh.router.pools import Pools
 from kvmesh.settings import RouterSettings
 from kvmesh.v1 import inference_pb2, worker_pb2
@@ -22,66 +29,92 @@ Sampled = tuple[Token, FinishReason | None]
 
 
 class Dispatcher:
-    def __init__(self, pools: Pools, settings: RouterSettings) -> None:
+    def __init__(self, pools: Pools, settings: RouterSettings, metrics: RouterMetrics) -> None:
         self._pools = pools
         self._settings = settings
-        self._turns = itertools.count()
+        self._metrics = metrics
+        self._assigner = Assigner(pools, settings)
 
     async def run(
-        self, request: Request, sampling: SamplingParams, receipt: Receipt
+        self, request: Request, sampling: SamplingParams, receipt: Receipt, refusable: bool
     ) -> AsyncGenerator[Sampled, None]:
-        pools = self._pools
-        demand = Demand(len(request.prompt), sampling.max_tokens, self.cached_tokens(request))
-        placement = place(
-            self._candidates(demand), demand, self._settings.remote_prefill_min_tokens
-        )
-        if placement is None:
-            raise Unavailable("no ready decode worker has room for this request; retry")
-        decode = pools.workers[placement.decode]
-        computing = pools.workers.get(placement.prefill, decode)
+        """Failover is the same request sent again, with the tokens so far marked as output."""
+        trail, began, first = Trail(refusable), time.monotonic(), 0.0
+        while True:
+            placement, demand = await self._assigner.assign(request, sampling, trail)
+            with self._stay(request, trail, placement, demand) as (outputs, computing):
+                output = await self._first_output(outputs)
+                computing.forget_prompt(id(trail))
+                if not trail.tokens and not output.error:
+                    first = time.monotonic()
+                    _fill_in(receipt, output, first - began)
+                while not output.error:
+                    trail.add(output.token_ids)
+                    receipt.decode_seconds = time.monotonic() - first
+                    for sampled in _unpack(output):
+                        yield sampled
+                    if output.finish_reason:
+                        return
+                    output = await outputs.get()  # if the worker falls silent, this is an error
+            await self._survive(request, trail, output)
+
+    @contextmanager
+    def _stay(
+        self, request: Request, trail: Trail, placement: Placement, demand: Demand
+    ) -> Iterator[tuple[Outputs, Member]]:
+        """Its outputs on one decode worker, and the worker that computes its prompt."""
+        decode = self._pools.workers[placement.decode]
+        computing = self._pools.workers.get(placement.prefill, decode)
+        trail.worker, trail.refusable = decode.candidate, False
         start = worker_pb2.Start(
             request_id=request.id,
             prompt=request.prompt,
+            output=trail.tokens,
             cache_salt=request.cache_salt,
             prefill_address=placement.prefill,
-            sampling=msgspec.msgpack.encode(sampling),
+            sampling=msgspec.msgpack.encode(request.sampling),
         )
-        number, outputs = decode.start(start, request.vocabulary)
-        computing.expect_prompt(
-            request.id, demand.prompt_length - demand.cached.get(computing.address, 0)
-        )
+        number, outputs = decode.connection.start(start, request.vocabulary)
+        uncached = demand.prompt_length - demand.cached.get(computing.address, 0)
+        computing.expect_prompt(id(trail), uncached)
         for worker in {decode, computing}:
-            pools.note_placement(worker)
+            self._pools.note_placement(worker)
         try:
-            while True:
-                output = await outputs.get()  # if the worker falls silent, this is an error
-                computing.forget_prompt(request.id)
-                if output.error:
-                    raise from_grpc_code(output.error_code, output.error)
-                receipt.cached_tokens = output.cached_tokens
-                if scores := output.prompt_logprobs:
-                    receipt.prompt_logprobs = msgspec.msgpack.decode(scores, type=tuple[Token, ...])
-                for sampled in _unpack(output):
-                    yield sampled
+            yield outputs, computing
         finally:
-            decode.cancel(number)
-            computing.forget_prompt(request.id)
+            decode.connection.cancel(number)
+            decode.outdate()
+            computing.forget_prompt(id(trail))
 
-    def cached_tokens(self, request: Request) -> dict[str, int]:
-        """By worker's address."""
-        root, cached = root_name(self._pools.digest, request.cache_salt), {}
-        for size in self._pools.block_sizes():
-            cached.update(self._pools.index.match(block_names(root, request.prompt, size), size))
-        return cached
+    async def _first_output(self, outputs: Outputs) -> worker_pb2.Output:
+        seconds = self._settings.first_token_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                return await outputs.get()
+        except TimeoutError:
+            raise Overloaded(f"no token came in {seconds:g} s; retry later") from None
 
-    def _candidates(self, demand: Demand) -> list[Candidate]:
-        workers = self._pools.candidates()
-        if self._settings.placement != "round-robin":
-            return workers
-        length = demand.prompt_length + demand.max_tokens
-        decodes = [w for w in workers if w.role == "decode" and w.max_length >= length]
-        turn = next(self._turns) % max(len(decodes), 1)
-        return decodes[turn : turn + 1] + [worker for worker in workers if worker.role == "prefill"]
+    async def _survive(self, request: Request, trail: Trail, output: worker_pb2.Output) -> None:
+        """Raise unless the request can go on."""
+        cause = output.error_code
+        if cause == "UNAVAILABLE":  # it began to drain, and its heartbeat is on the way
+            await asyncio.sleep(RETRY_SECONDS)
+        elif cause == LOST:
+            trail.count_loss(output.error, self._settings.max_failovers)
+        elif cause not in (DRAINED, UNREAD):
+            raise from_grpc_code(cause, output.error)
+        if cause in (LOST, DRAINED) and not self._pools.closed:
+            log.info("request %s moves on after %d tokens", request.id, len(trail.tokens))
+            self._metrics.failovers.labels(cause).inc()
+
+
+def _fill_in(receipt: Receipt, output: worker_pb2.Output, waited: float) -> None:
+    receipt.cached_tokens = output.cached_tokens
+    receipt.prefill_seconds = output.prefill_seconds
+    receipt.transfer_seconds = output.transfer_seconds
+    receipt.queue_seconds = max(0, waited - output.prefill_seconds - output.transfer_seconds)
+    if scores := output.prompt_logprobs:
+        receipt.prompt_logprobs = msgspec.msgpack.decode(scores, type=tuple[Token, ...])
 
 
 def _unpack(output: worker_pb2.Output) -> Iterator[Sampled]:

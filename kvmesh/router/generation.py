@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from typing import NamedTuple
 
-from kvmesh.errors import RequestError, Unavailable
+from kvmesh.errors import RequestError
 from kvmesh.metrics import RouterMetrics
 from kvmesh.router.dispatch import Dispatcher
 from kvmesh.router.intake import Intake
@@ -39,12 +39,11 @@ class Generator:
         self.pools = pools
         self.metrics = RouterMetrics()
         self.intake = Intake()
-        self._dispatcher = Dispatcher(pools, settings)
+        self._dispatcher = Dispatcher(pools, settings, self.metrics)
 
     async def accept(self, id: str, size: int, read: Callable[[], Ask]) -> Accepted:
         """`read` converts a request of `size` bytes. It runs on a thread, as do the checks."""
-        if not self.pools.serving:
-            raise Unavailable("the workers are not ready; see `kvmesh status`, and retry")
+        self.pools.check_open()
         max_length = self.pools.max_length()
         return await self.intake.run(size, lambda: read().accept(self.model, max_length, id))
 
@@ -87,7 +86,8 @@ class Generator:
     async def _answer(self, accepted: Accepted, choice: Choice) -> Deltas:
         answer = Answer(self.model, accepted.stop, choice.sampling.min_tokens, accepted.syntax)
         echo = choice.echo is not None
-        tokens = self._dispatcher.run(choice.request, choice.sampling, choice.receipt)
+        refusable = choice is accepted.choices[0]  # a reply is refused whole, or not at all
+        tokens = self._dispatcher.run(choice.request, choice.sampling, choice.receipt, refusable)
         async with aclosing(tokens):
             async for token, reason in tokens:
                 for delta in echoed(choice) if echo else ():

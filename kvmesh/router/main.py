@@ -2,26 +2,40 @@
 
 import asyncio
 import contextlib
+import resource
 from collections.abc import Iterator
 
+import grpc
 import uvicorn
 import uvloop
 
+from kvmesh.access import Membership, key_pair
 from kvmesh.checkpoint import Checkpoint
-from kvmesh.errors import Failure, first_line
 from kvmesh.logs import log
 from kvmesh.models.families import describe
-from kvmesh.network import join_address, listen
+from kvmesh.network import is_loopback, join_address, listen
 from kvmesh.router.admin_front import AdminFront
+from kvmesh.router.gate import Gate
+from kvmesh.router.gate_fronts import GrpcGate, HttpGate
 from kvmesh.router.generation import Generator
 from kvmesh.router.grpc_front import GrpcFront
 from kvmesh.router.openai_front import create_app
 from kvmesh.router.pools import Pools
-from kvmesh.serving import GrpcServer, Lifetime
-from kvmesh.settings import DiscoverySettings, HubSettings, RouterSettings, TextSettings
+from kvmesh.serving import GrpcServer, Lifetime, wait_for
+from kvmesh.settings import (
+    DiscoverySettings,
+    DrainSettings,
+    FrontAccess,
+    HubSettings,
+    MeshAccess,
+    RouterSettings,
+    TextSettings,
+)
 from kvmesh.text.model import TextModel
 from kvmesh.v1.admin_pb2_grpc import add_AdminServicer_to_server
 from kvmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+
+_FLUSH_SECONDS = 2  # for last words to reach their clients
 
 
 class _HttpServer(uvicorn.Server):
@@ -36,53 +50,101 @@ def run_router(
     discovery: DiscoverySettings,
     hub: HubSettings,
     text: TextSettings,
+    access: FrontAccess,
+    mesh_access: MeshAccess,
+    drain: DrainSettings,
 ) -> None:
-    roles = discovery.roles()
+    roles, gate, membership = discovery.roles(), Gate(access, settings), Membership(mesh_access)
+    credentials = None
+    if access.tls:
+        credentials = grpc.ssl_server_credentials(
+            [key_pair(access.tls_cert, access.tls_key, "--tls")]
+        )
     settings.check_ports()
+    if not is_loopback(settings.host) and not access.api_key:
+        log.warning("anyone who can reach %s can use this router; see --api-key", settings.host)
+    _allow_open_files(settings.max_requests + 4096)
     checkpoint = Checkpoint.open(name, hub.revision, code=text.trust_remote_code)
     shape = describe(checkpoint)
     model = TextModel.load(checkpoint, shape, settings.served_model_name or name, text)
-    pools = Pools(roles, shape.digest(), discovery.wait_for_workers)
-    uvloop.run(_serve(Generator(model, pools, settings), settings))
+    pools = Pools(shape.digest(), membership, discovery.wait_for_workers, settings.failover_seconds)
+
+    async def serve() -> None:
+        router = _Router(Generator(model, pools, settings), gate, settings, access, credentials)
+        await router.run(roles, drain.drain_seconds)
+
+    uvloop.new_event_loop().run_until_complete(serve())  # the process then exits, tasks and all
 
 
-async def _serve(generator: Generator, settings: RouterSettings) -> None:
-    lifetime, host, pools = Lifetime(), settings.host, generator.pools
-    listener = listen(host, settings.http_port, "--http-port")
-    services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
-    server = GrpcServer(host, settings.grpc_port, "--grpc-port", services)
-    add_InferenceServicer_to_server(GrpcFront(generator), server.server)
-    add_AdminServicer_to_server(AdminFront(pools), server.server)
-    await server.start()
-    # Longer than clients keep an idle connection, or one would close as it is being reused.
-    config = uvicorn.Config(
-        create_app(generator),
-        log_level="warning",
-        lifespan="off",
-        ws="none",
-        timeout_keep_alive=120,
-    )
-    jobs = [_HttpServer(config).serve([listener]), _report_health(pools, server), pools.run()]
-    tasks = list(map(asyncio.create_task, jobs))
+class _Router:
+    def __init__(
+        self,
+        generator: Generator,
+        gate: Gate,
+        settings: RouterSettings,
+        access: FrontAccess,
+        credentials: grpc.ServerCredentials | None,
+    ) -> None:
+        self._lifetime, self._pools, self._gate = Lifetime(), generator.pools, gate
+        host, metrics = settings.host, generator.metrics
+        self._listener = listen(host, settings.http_port, "--http-port")
+        services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
+        self._grpc = GrpcServer(services, [GrpcGate(gate, metrics)])
+        self._grpc.listen(host, settings.grpc_port, "--grpc-port", credentials)
+        add_InferenceServicer_to_server(GrpcFront(generator), self._grpc.server)
+        add_AdminServicer_to_server(AdminFront(self._pools, self._lifetime), self._grpc.server)
+        config = uvicorn.Config(
+            HttpGate(create_app(generator), gate, metrics),
+            log_level="warning",
+            lifespan="off",
+            ws="none",
+            # Longer than clients keep an idle connection, or one would close as it is being reused.
+            timeout_keep_alive=120,
+            ssl_certfile=access.tls_cert or None,
+            ssl_keyfile=access.tls_key or None,
+        )
+        self._http = _HttpServer(config)
+        url = f"{'https' if access.tls else 'http'}://{join_address(host, settings.http_port)}"
+        log.info("listening on %s and gRPC %s", url, join_address(host, settings.grpc_port))
 
-    def on_end(task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            log.error("the router failed", exc_info=error)
-            lifetime.end(Failure(f"the router failed: {first_line(error)}"))
+    async def run(self, roles: dict[str, str], drain_seconds: float) -> None:
+        await self._grpc.start()
+        await self._lifetime.run(
+            lambda: self._drain(drain_seconds),
+            self._http.serve([self._listener]),
+            self._pools.follow(roles),
+            self._report_health(),
+            self._gate.drop_stuck_clients(),
+        )
+        self._gate.draining = self._http.should_exit = True
+        self._pools.close()
+        open_connections = self._http.server_state.connections
+        flushed = wait_for(lambda: not open_connections, _FLUSH_SECONDS)
+        await asyncio.gather(self._grpc.stop(_FLUSH_SECONDS), flushed)
 
-    for task in tasks:
-        task.add_done_callback(on_end)
-    http, grpc = join_address(host, settings.http_port), join_address(host, settings.grpc_port)
-    log.info("listening on http://%s and gRPC %s", http, grpc)
-    await lifetime.wait()
+    async def _drain(self, seconds: float) -> None:
+        log.info("draining %d request(s), for at most %g s", len(self._gate.tickets), seconds)
+        self._gate.draining = self._pools.draining = True
+        self._pools.changed.set()
+        await wait_for(lambda: not self._gate.tickets, seconds)
+
+    async def _report_health(self) -> None:
+        pools, guarantee = self._pools, ""
+        while True:
+            await pools.changed.wait()
+            pools.changed.clear()
+            await self._grpc.set_serving(pools.serving)
+            if pools.serving and guarantee != pools.guarantee():
+                guarantee = pools.guarantee()
+                log.info("serving; guarantee: %s", guarantee)
 
 
-async def _report_health(pools: Pools, server: GrpcServer) -> None:
-    guarantee = ""
-    while True:
-        await pools.changed.wait()
-        pools.changed.clear()
-        await server.set_serving(pools.serving)
-        if pools.serving and guarantee != pools.guarantee():
-            guarantee = pools.guarantee()
-            log.info("serving; guarantee: %s", guarantee)
+def _allow_open_files(count: int) -> None:
+    """The usual limit of 1,024 would drop connections long before --max-requests refused them."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
+    if 0 <= soft < wanted:
+        try:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+        except (OSError, ValueError):
+            log.warning("only %d files can be open; raise `ulimit -n`", soft)

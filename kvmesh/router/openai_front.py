@@ -22,6 +22,11 @@ from kvmesh.router.openai_requests import Body, ChatBody, CompletionBody
 from kvmesh.text.ask import Ask, check_request_id
 
 _BODY_SECONDS = 60
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
@@ -45,6 +50,10 @@ def create_app(generator: Generator) -> FastAPI:
     @app.get("/health")
     async def health() -> Response:
         return _json({"serving": pools.serving}, 200 if pools.serving else 503)
+
+    @app.get("/live")
+    async def live() -> Response:
+        return _json({"live": True})
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -76,7 +85,7 @@ async def _respond(
         accepted = await generator.accept(own, len(raw), read)
     except RequestError as error:
         generator.metrics.requests.labels("refused").inc()
-        return _error(error, id)
+        return error_response(error, id)
     return _Answer(generator.generate(accepted), writes(generator.model, body, accepted, id))
 
 
@@ -111,7 +120,7 @@ class _Answer(Response):
                     event = await anext(events)
                 response = _json(whole[0], headers={"x-request-id": reply.id})
             except RequestError as error:
-                response = _error(error, reply.id)
+                response = error_response(error, reply.id)
         await response(scope, receive, send)
 
     async def _stream(self, event: Event, send: Send) -> None:
@@ -150,6 +159,6 @@ def _json(content: object, status: int = 200, headers: Mapping[str, str] | None 
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def _error(error: RequestError, id: str) -> Response:
-    retry = {"Retry-After": "1"} if error.http_status in (429, 503) else {}
-    return _json(error_reply(error), error.http_status, {"x-request-id": id, **retry})
+def error_response(error: RequestError, id: str) -> Response:
+    headers = {"x-request-id": id, **_ERROR_HEADERS.get(error.http_status, {})}
+    return _json(error_reply(error), error.http_status, headers)

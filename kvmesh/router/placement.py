@@ -24,6 +24,8 @@ class Candidate:
     queued_tokens: int = 0  # of prompts that it has yet to compute
     prefill_rate: float = 0  # tokens a second, or 0 if not measured yet
     link_rates: Mapping[str, float] = field(default_factory=dict)  # the same, by sender's id
+    seats: int = 256  # requests that it runs at once
+    arithmetic: str = ""  # workers with the same non-empty value compute the same bits
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Demand:
     prompt_length: int
     max_tokens: int
     cached: Mapping[str, int] = field(default_factory=dict)  # tokens of the prompt, by address
+    max_queue: int = 2**31  # requests that may be ahead of it, beyond a worker's seats
 
 
 @dataclass(frozen=True)
@@ -57,10 +60,19 @@ def place(workers: Sequence[Candidate], demand: Demand, remote_min_tokens: int) 
     )
 
 
+def decoders(workers: Sequence[Candidate], demand: Demand) -> list[Candidate]:
+    """Those that could take it."""
+    length, queue = demand.prompt_length + demand.max_tokens, demand.max_queue
+    return [
+        w
+        for w in workers
+        if w.role == "decode" and w.max_length >= length and w.load < w.seats + queue
+    ]
+
+
 def _choose_decode(workers: Sequence[Candidate], demand: Demand) -> Candidate | None:
     length, cached = demand.prompt_length, demand.cached
-    total = length + demand.max_tokens
-    fitting = [w for w in workers if w.role == "decode" and w.max_length >= total]
+    fitting = decoders(workers, demand)
     if not fitting:
         return None
     # No hit is worth joining a crowd: past this load, a popular prefix spreads to other workers.
@@ -90,6 +102,7 @@ def _choose_prefill(
             worker.role == "prefill"
             and worker.fingerprint == fingerprint
             and worker.max_length >= length - 1
+            and worker.load < worker.seats + demand.max_queue
         ):
             # It must compute every earlier token that it lacks, however few it sends.
             work = worker.queued_tokens + length - cached.get(worker.address, 0) + worker.recent

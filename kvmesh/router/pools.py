@@ -1,13 +1,17 @@
 """All the workers that a router knows."""
 
 import asyncio
+import time
 from collections import deque
 
-from kvmesh.errors import InvalidRequest
+from kvmesh.access import Membership
+from kvmesh.errors import InvalidRequest, Unavailable
 from kvmesh.logs import log
 from kvmesh.router.connection import Connection
 from kvmesh.router.discovery import discover
+from kvmesh.router.failover import DRAINED
 from kvmesh.router.index import BlockIndex
+from kvmesh.router.member import Member
 from kvmesh.router.placement import Candidate
 from kvmesh.v1 import admin_pb2
 
@@ -15,29 +19,35 @@ _RECENT_PLACEMENTS = 16  # remembered for each worker
 
 
 class Pools:
-    def __init__(self, roles: dict[str, str], digest: str, wait_for_all: bool) -> None:
+    def __init__(
+        self, digest: str, membership: Membership, wait_for_all: bool, patience: float
+    ) -> None:
+        """For `patience` seconds after its last decode worker goes, it still takes requests."""
         self.digest = digest
         self.changed = asyncio.Event()
         self.index = BlockIndex()
-        self.workers: dict[str, Connection] = {}
-        self._roles = roles
+        self.workers: dict[str, Member] = {}
+        self.block_sizes: set[int] = set()
+        self.draining = self.closed = False
+        self._membership = membership
         self._waiting_for_all = wait_for_all
-        self._recent: deque[Connection] = deque()
+        self._patience = patience
+        self._decoding = False
+        self._open_until = 0.0
+        self._max_length = 0
+        self._recent: deque[Member] = deque()
 
-    async def run(self) -> None:
+    async def follow(self, names: dict[str, str]) -> None:
         """Follow the pools' names. A worker that they drop finishes its requests first."""
         tasks: dict[str, asyncio.Task[None]] = {}
         async with asyncio.TaskGroup() as group:
-            async for roles in discover(self._roles):
+            async for roles in discover(names):
                 for address, role in roles.items():
                     if address not in self.workers:
-                        worker = Connection(address, role, self.digest, self.index, self._on_change)
-                        self.workers[address], tasks[address] = (
-                            worker,
-                            group.create_task(worker.run()),
-                        )
+                        tasks[address] = group.create_task(self.add(address, role).run())
                 for address, worker in list(self.workers.items()):
                     worker.leaving = address not in roles
+                    worker.outdate()
                     if worker.leaving and not worker.own_load:
                         log.info("%s has left its pool", address)
                         tasks.pop(address).cancel()
@@ -45,21 +55,33 @@ class Pools:
                         self.index.forget(address)
                 self._on_change()
 
+    def add(self, address: str, role: str) -> Member:
+        connection = Connection(address, self._membership)
+        self.workers[address] = Member(connection, role, self.digest, self.index, self._on_change)
+        return self.workers[address]
+
+    def close(self) -> None:
+        """End every request that is left with an error."""
+        self.closed = True
+        for worker in self.workers.values():
+            worker.connection.interrupt(DRAINED, "the router is shutting down")
+
     @property
     def serving(self) -> bool:
-        decoding = any(w.ready and w.role == "decode" for w in self.workers.values())
-        return decoding and not self._waiting_for_all
+        return self._decoding and not self.draining
+
+    def check_open(self) -> None:
+        if not self._decoding and time.monotonic() >= self._open_until:
+            raise Unavailable("the workers are not ready; see `kvmesh status`, and retry")
 
     def candidates(self) -> list[Candidate]:
-        return [worker.candidate for worker in self.workers.values() if worker.ready]
+        return [candidate for w in self.workers.values() if (candidate := w.candidate)]
 
     def max_length(self) -> int:
-        return max((w.max_length for w in self.candidates() if w.role == "decode"), default=0)
+        """Of the decode workers, or of the last ones that there were."""
+        return self._max_length
 
-    def block_sizes(self) -> set[int]:
-        return {worker.beat.block_size for worker in self.workers.values() if worker.ready}
-
-    def note_placement(self, worker: Connection) -> None:
+    def note_placement(self, worker: Member) -> None:
         self._recent.append(worker)
         worker.count_recent(1)
         while len(self._recent) > _RECENT_PLACEMENTS * len(self.workers):
@@ -75,15 +97,12 @@ class Pools:
                     status.transports[:] = sorted({*status.transports, link.transport})
         return statuses
 
-    async def set_role(self, name: str, role: admin_pb2.Role) -> admin_pb2.WorkerStatus:
-        ready = [worker for worker in self.workers.values() if worker.ready]
-        named = [worker for worker in ready if name in (worker.address, worker.beat.status.id)]
-        if not named:
-            raise InvalidRequest("no ready worker has that id or address; see `kvmesh status`")
-        if role == admin_pb2.ROLE_PREFILL and [w for w in ready if w.role == "decode"] == named:
-            raise InvalidRequest("that is the last decode worker; make another one first")
-        await named[0].set_role(role)
-        return named[0].status()
+    def find(self, name: str) -> Member:
+        """Only among the members, so that a caller cannot have the router dial an address."""
+        for worker in self.workers.values():
+            if name in (worker.address, worker.beat.status.id):
+                return worker
+        raise InvalidRequest("no worker has that id or address; see `kvmesh status`")
 
     def guarantee(self) -> str:
         beats = [worker.beat for worker in self.workers.values() if worker.ready]
@@ -92,13 +111,25 @@ class Pools:
         if len({beat.fingerprint for beat in beats}) > 1:
             return (
                 "none: workers differ in weights, --dtype or --block-size, so answers depend on "
-                "the worker, and only equal workers pair"
+                "the worker; only equal workers pair, or take over each other's streams"
             )
         if beats[0].arithmetic and len({beat.arithmetic for beat in beats}) == 1:
-            return "same bits: batching, chunking, hand-off and preemption change no result"
-        return "equal to rounding: the same bits need the cpu kernels and one --tp on every worker"
+            return (
+                "same bits: batching, caching, hand-off, preemption and failover change no result"
+            )
+        return (
+            "equal to rounding, and no token lost or repeated; the same bits need one kind of "
+            "hardware and one --tp, and on GPUs --deterministic"
+        )
 
     def _on_change(self) -> None:
-        if self.workers and all(worker.ready for worker in self.workers.values()):
+        ready = [worker for worker in self.workers.values() if worker.ready]
+        if ready and len(ready) == len(self.workers):
             self._waiting_for_all = False
+        lengths = [worker.beat.max_length for worker in ready if worker.role == "decode"]
+        if self._decoding:
+            self._open_until = time.monotonic() + self._patience
+        self._decoding = bool(lengths) and not self._waiting_for_all
+        self._max_length = max(lengths, default=self._max_length)
+        self.block_sizes = {worker.beat.block_size for worker in ready}
         self.changed.set()

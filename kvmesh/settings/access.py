@@ -14,6 +14,10 @@ class FrontAccess(Settings):
     tls_cert: str = setting("", "A PEM certificate chain for both APIs.", alias="ssl_certfile")
     tls_key: str = setting("", "The file of its private key.", alias="ssl_keyfile")
 
+    @property
+    def tls(self) -> bool:
+        return bool(self.tls_cert or self.tls_key)
+
 
 @dataclass(frozen=True)
 class MeshAccess(Settings):

@@ -8,6 +8,10 @@ from kvmesh.settings.rules import Settings, setting
 @dataclass(frozen=True)
 class ClientSettings(Settings):
     target: str = setting("127.0.0.1:50051", "HOST:PORT of the router's gRPC API.")
+    api_key: str = setting("", "The router's API key.", secret=True)
+    admin_key: str = setting("", "The router's admin key.", secret=True)
+    tls: bool = setting(False, "Use TLS, and trust the usual authorities.")
+    tls_ca: str = setting("", "Use TLS, and trust the authority in this PEM file.")
 
 
 @dataclass(frozen=True)

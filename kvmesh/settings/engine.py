@@ -78,6 +78,9 @@ class EngineSettings(Settings):
     threads: int | None = setting(
         None, "Threads for each CPU rank. By default, its share of the cores.", low=1, per_pool=True
     )
+    stall_seconds: float = setting(
+        60.0, "A replica with work exits if it finishes no layer for this long.", low=1
+    )
 
     @property
     def layout(self) -> Layout:

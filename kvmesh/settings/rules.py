@@ -19,7 +19,8 @@ class Rule:
 
 
 def setting(default: Any, help: str, **rule: Any) -> Any:
-    return dataclasses.field(default=default, metadata={"rule": Rule(help, **rule)})
+    declared = Rule(help, **rule)
+    return dataclasses.field(default=default, repr=not declared.secret, metadata={"rule": declared})
 
 
 def flag(name: str) -> str:

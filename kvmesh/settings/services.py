@@ -13,7 +13,9 @@ class WorkerSettings(Settings):
     port: int | None = setting(
         None, "gRPC port. By default 50061 for prefill and 50071 for decode.", low=1, high=65535
     )
-    metrics_port: int = setting(0, "Port of /metrics; 0 takes a free one.", low=0, high=65535)
+    metrics_port: int = setting(
+        0, "Port of /metrics, /health and /live; 0 takes a free one.", low=0, high=65535
+    )
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,20 @@ class RouterSettings(Settings):
         "How to choose a decode worker; round-robin is a baseline for benchmarks.",
         choices=("cache-aware", "round-robin"),
     )
+    max_requests: int = setting(8192, "Most requests in the router; more are refused.", low=1)
+    max_queued_requests: int = setting(
+        1024, "Most requests for each worker beyond its --max-num-seqs.", low=0, high=2048
+    )
+    first_token_seconds: float = setting(
+        600.0, "A request whose worker gives it no token for this long fails.", low=0.01
+    )
+    unread_seconds: int = setting(
+        300, "A client that reads nothing for this long is cut off.", low=1
+    )
+    failover_seconds: float = setting(
+        60.0, "How long requests wait for a decode worker once none is left.", low=0
+    )
+    max_failovers: int = setting(5, "Most lost workers that one request outlives.", low=0)
 
     def check_ports(self) -> None:
         """Before anything slow is done."""

@@ -1,11 +1,12 @@
 """What both ends of a rank's links are given."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from kvmesh.access import Membership
 from kvmesh.fill import Counted, LinkRate
 from kvmesh.transfer.pages import FillPages
 
@@ -19,6 +20,7 @@ class LinkOptions:
     max_links: int
     staging_bytes: int
     report: Callable[[Counted | LinkRate], None]
+    membership: Membership = field(default_factory=Membership)
 
     def staging(self) -> Tensor:
         return torch.zeros(self.staging_bytes, dtype=torch.uint8, device=self.pages.device)

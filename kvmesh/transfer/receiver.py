@@ -10,11 +10,12 @@ from contextlib import ExitStack, closing
 import grpc
 from torch import Tensor
 
+from kvmesh.access import add_port
 from kvmesh.fill import Counted, LinkRate
 from kvmesh.kernels.groups import host_store
 from kvmesh.kernels.streams import own_stream
 from kvmesh.logs import log
-from kvmesh.network import GRPC_OPTIONS, join_address
+from kvmesh.network import GRPC_OPTIONS, is_wildcard, join_address
 from kvmesh.transfer import control
 from kvmesh.transfer.carriers import RECEIVER, Carrier, GrpcCarrier, join_group
 from kvmesh.transfer.control import LinkError, Mailbox
@@ -32,6 +33,7 @@ class Receiver:
     ) -> None:
         self._options = options
         self._wants = wants
+        self._host = host
         self._places = threading.Semaphore(options.max_links)
         threads = options.max_links + 4  # a few more, to refuse with a reason
         self._server = grpc.server(
@@ -40,7 +42,7 @@ class Receiver:
             maximum_concurrent_rpcs=threads,
         )
         add_LinkServicer_to_server(self, self._server)
-        self.port = self._server.add_insecure_port(join_address(host, 0))
+        self.port = add_port(self._server, join_address(host, 0), options.membership.as_server)
         self._server.start()
 
     def close(self) -> None:
@@ -53,12 +55,14 @@ class Receiver:
         try:
             with ExitStack() as cleanup, own_stream(self._options.pages.device):
                 cleanup.callback(incoming.close)
+                self._options.membership.check(context.invocation_metadata())
                 opening = incoming.get(control.PIECE_SECONDS).open
+                host = opening.host if is_wildcard(self._host) else self._host
                 self._admit(opening)
                 cleanup.callback(self._places.release)
                 store = None
                 if opening.transport != "grpc":
-                    store = host_store(opening.host, control.OPEN_SECONDS)
+                    store = host_store(host, control.OPEN_SECONDS)
                 port = store.port if store else 0
                 size = min(opening.staging_bytes, self._options.staging_bytes)
                 yield CarryResponse(opened=Opened(store_port=port, staging_bytes=size))
@@ -66,7 +70,7 @@ class Receiver:
                 if store:
                     device = self._options.pages.device
                     carrier = join_group(
-                        opening.transport, incoming, RECEIVER, lambda: store, opening.host, device
+                        opening.transport, incoming, RECEIVER, lambda: store, host, device
                     )
                 cleanup.callback(carrier.close)
                 meter = cleanup.enter_context(closing(_Meter(opening, self._options)))

@@ -13,7 +13,7 @@ from kvmesh.fill import UNWANTED, Counted
 from kvmesh.kernels.groups import join_store
 from kvmesh.kernels.streams import Mark, own_stream
 from kvmesh.logs import log
-from kvmesh.network import MESH_GRPC_OPTIONS, own_host_towards, split_address
+from kvmesh.network import own_host_towards, split_address
 from kvmesh.transfer import control
 from kvmesh.transfer.carriers import SENDER, Carrier, GrpcCarrier, join_group
 from kvmesh.transfer.control import LinkError, Mailbox
@@ -107,10 +107,12 @@ class Sender:
     def _open(self, transport: str) -> _Connection:
         host, _ = split_address(self._address)
         with ExitStack() as cleanup:
-            channel = cleanup.enter_context(grpc.insecure_channel(self._address, MESH_GRPC_OPTIONS))
+            membership = self._options.membership
+            channel = cleanup.enter_context(membership.dial(self._address, grpc))
             outgoing = Mailbox()
             cleanup.callback(outgoing.close)
-            incoming = Mailbox.of(LinkStub(channel).Carry(outgoing.drain()))
+            call = LinkStub(channel).Carry(outgoing.drain(), metadata=membership.metadata)
+            incoming = Mailbox.of(call)
             opening = Open(
                 worker_id=self._worker_id,
                 transport=transport,

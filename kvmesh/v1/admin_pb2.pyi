@@ -19,6 +19,8 @@ class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WORKER_STATE_READY: _ClassVar[WorkerState]
     WORKER_STATE_LOST: _ClassVar[WorkerState]
     WORKER_STATE_MISMATCHED: _ClassVar[WorkerState]
+    WORKER_STATE_DRAINING: _ClassVar[WorkerState]
+    WORKER_STATE_STALLED: _ClassVar[WorkerState]
 ROLE_UNSPECIFIED: Role
 ROLE_PREFILL: Role
 ROLE_DECODE: Role
@@ -27,6 +29,8 @@ WORKER_STATE_STARTING: WorkerState
 WORKER_STATE_READY: WorkerState
 WORKER_STATE_LOST: WorkerState
 WORKER_STATE_MISMATCHED: WorkerState
+WORKER_STATE_DRAINING: WorkerState
+WORKER_STATE_STALLED: WorkerState
 
 class WorkerStatus(_message.Message):
     __slots__ = ("id", "role", "state", "pid", "address", "metrics_url", "blocks_used", "blocks_total", "requests_running", "requests_waiting", "tp", "pp", "blocks_cached", "prompt_tokens", "prompt_tokens_cached", "transports")
@@ -89,3 +93,15 @@ class SetRoleResponse(_message.Message):
     WORKER_FIELD_NUMBER: _ClassVar[int]
     worker: WorkerStatus
     def __init__(self, worker: _Optional[_Union[WorkerStatus, _Mapping]] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("worker", "router")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    router: bool
+    def __init__(self, worker: _Optional[str] = ..., router: bool = ...) -> None: ...
+
+class DrainResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

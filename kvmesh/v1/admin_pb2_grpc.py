@@ -45,6 +45,11 @@ class AdminStub(object):
                 request_serializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleResponse.FromString,
                 _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvmesh.v1.Admin/Drain',
+                request_serializer=kvmesh_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -65,6 +70,14 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Drain(self, request, context):
+        """Does what SIGTERM does: it takes nothing new, finishes or passes on its streams, and exits.
+        This returns as soon as that has begun.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +90,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.SetRole,
                     request_deserializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_admin__pb2.SetRoleResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvmesh_dot_v1_dot_admin__pb2.DrainRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +152,33 @@ class Admin(object):
             '/kvmesh.v1.Admin/SetRole',
             kvmesh_dot_v1_dot_admin__pb2.SetRoleRequest.SerializeToString,
             kvmesh_dot_v1_dot_admin__pb2.SetRoleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Admin/Drain',
+            kvmesh_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
+            kvmesh_dot_v1_dot_admin__pb2.DrainResponse.FromString,
             options,
             channel_credentials,
             insecure,

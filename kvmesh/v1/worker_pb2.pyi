@@ -1,11 +1,21 @@
 from kvmesh.v1 import admin_pb2 as _admin_pb2
 from kvmesh.v1 import inference_pb2 as _inference_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STAGE_UNSPECIFIED: _ClassVar[Stage]
+    STAGE_COMPUTING: _ClassVar[Stage]
+    STAGE_COMPUTED: _ClassVar[Stage]
+STAGE_UNSPECIFIED: Stage
+STAGE_COMPUTING: Stage
+STAGE_COMPUTED: Stage
 
 class SessionRequest(_message.Message):
     __slots__ = ("starts", "cancels", "vocabulary")
@@ -76,7 +86,7 @@ class Output(_message.Message):
     def __init__(self, number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., error_code: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[bytes] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("status", "metrics_port", "model_digest", "fingerprint", "max_length", "arithmetic", "links", "block_size", "queued_tokens", "prefill_rate")
+    __slots__ = ("status", "metrics_port", "model_digest", "fingerprint", "max_length", "arithmetic", "links", "block_size", "queued_tokens", "prefill_rate", "max_running")
     STATUS_FIELD_NUMBER: _ClassVar[int]
     METRICS_PORT_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +97,7 @@ class Heartbeat(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_RATE_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     status: _admin_pb2.WorkerStatus
     metrics_port: int
     model_digest: str
@@ -97,7 +108,8 @@ class Heartbeat(_message.Message):
     block_size: int
     queued_tokens: int
     prefill_rate: float
-    def __init__(self, status: _Optional[_Union[_admin_pb2.WorkerStatus, _Mapping]] = ..., metrics_port: _Optional[int] = ..., model_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., arithmetic: _Optional[str] = ..., links: _Optional[_Iterable[_Union[OpenLink, _Mapping]]] = ..., block_size: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_rate: _Optional[float] = ...) -> None: ...
+    max_running: int
+    def __init__(self, status: _Optional[_Union[_admin_pb2.WorkerStatus, _Mapping]] = ..., metrics_port: _Optional[int] = ..., model_digest: _Optional[str] = ..., fingerprint: _Optional[str] = ..., max_length: _Optional[int] = ..., arithmetic: _Optional[str] = ..., links: _Optional[_Iterable[_Union[OpenLink, _Mapping]]] = ..., block_size: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., prefill_rate: _Optional[float] = ..., max_running: _Optional[int] = ...) -> None: ...
 
 class OpenLink(_message.Message):
     __slots__ = ("source", "transport", "rate")
@@ -116,6 +128,14 @@ class AssignRequest(_message.Message):
     def __init__(self, role: _Optional[_Union[_admin_pb2.Role, str]] = ...) -> None: ...
 
 class AssignResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LeaveRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class LeaveResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
@@ -144,10 +164,12 @@ class PrefillRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., worker_id: _Optional[str] = ..., fill: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., link_addresses: _Optional[_Iterable[str]] = ..., start: _Optional[int] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
-    __slots__ = ("progress",)
+    __slots__ = ("progress", "stage")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
     progress: int
-    def __init__(self, progress: _Optional[int] = ...) -> None: ...
+    stage: Stage
+    def __init__(self, progress: _Optional[int] = ..., stage: _Optional[_Union[Stage, str]] = ...) -> None: ...
 
 class CarryRequest(_message.Message):
     __slots__ = ("open", "announce", "data")

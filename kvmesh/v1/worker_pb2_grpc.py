@@ -50,6 +50,11 @@ class WorkerStub(object):
                 request_serializer=kvmesh_dot_v1_dot_worker__pb2.AssignRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_worker__pb2.AssignResponse.FromString,
                 _registered_method=True)
+        self.Leave = channel.unary_unary(
+                '/kvmesh.v1.Worker/Leave',
+                request_serializer=kvmesh_dot_v1_dot_worker__pb2.LeaveRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_worker__pb2.LeaveResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer(object):
@@ -78,6 +83,13 @@ class WorkerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Leave(self, request, context):
+        """Begins to drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +107,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Assign,
                     request_deserializer=kvmesh_dot_v1_dot_worker__pb2.AssignRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_worker__pb2.AssignResponse.SerializeToString,
+            ),
+            'Leave': grpc.unary_unary_rpc_method_handler(
+                    servicer.Leave,
+                    request_deserializer=kvmesh_dot_v1_dot_worker__pb2.LeaveRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_worker__pb2.LeaveResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +196,33 @@ class Worker(object):
             '/kvmesh.v1.Worker/Assign',
             kvmesh_dot_v1_dot_worker__pb2.AssignRequest.SerializeToString,
             kvmesh_dot_v1_dot_worker__pb2.AssignResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Leave(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Worker/Leave',
+            kvmesh_dot_v1_dot_worker__pb2.LeaveRequest.SerializeToString,
+            kvmesh_dot_v1_dot_worker__pb2.LeaveResponse.FromString,
             options,
             channel_credentials,
             insecure,

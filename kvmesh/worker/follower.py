@@ -10,11 +10,13 @@ import threading
 import time
 from typing import Any, NoReturn
 
+from msgspec.structs import replace
+
 from kvmesh.errors import StartupError, first_line
 from kvmesh.logs import log, log_to_stderr
-from kvmesh.worker.messages import Failed, Pulse, RankSocket, ToRank
-
-PULSE_SECONDS = 0.25
+from kvmesh.settings import MeshAccess
+from kvmesh.worker.messages import Exit, Failed, Pulse, RankSocket, ShowStack, Stack, ToRank
+from kvmesh.worker.watchdog import TICK_SECONDS, stack_of
 
 
 class _Follower:
@@ -22,17 +24,20 @@ class _Follower:
         self._socket = RankSocket(stream, ToRank)
         self._number = number
         self._rank: Any = None
+        self._terminated = False
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
         # Bounded by rank 0, which has few steps in flight and one fill for each sequence.
         self._commands: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._beat, daemon=True).start()
 
-    def run(self) -> None:
+    def run(self, access: MeshAccess | None) -> None:
         from kvmesh.kernels.groups import join_store
         from kvmesh.worker.loading import START_SECONDS, Place
         from kvmesh.worker.rank import Rank
 
         setup = self._commands.get(timeout=START_SECONDS)
+        setup = replace(setup, access=access or setup.access)
         if setup.role != "offline":  # `LLM` is a library, and its ranks say only what goes wrong
             log_to_stderr(f"{setup.role} rank {self._number}")
         store = join_store(setup.store_host, setup.store_port, START_SECONDS)
@@ -50,21 +55,28 @@ class _Follower:
     def _read(self) -> None:
         try:
             while True:
-                self._commands.put(self._socket.receive())
+                message = self._socket.receive()
+                if isinstance(message, Exit):
+                    os._exit(0)
+                elif isinstance(message, ShowStack):
+                    self.report(Stack(stack_of(threading.main_thread())))
+                else:
+                    self._commands.put(message)
         finally:
             os._exit(1)
 
     def _beat(self) -> None:
         while True:
-            self.report(Pulse(self._rank.progress if self._rank else 0))
-            time.sleep(PULSE_SECONDS)
+            pulse = self._rank.pulse() if self._rank else Pulse()
+            self.report(replace(pulse, terminated=self._terminated))
+            time.sleep(TICK_SECONDS)
 
 
-def follow(stream: socket.socket, number: int) -> NoReturn:
+def follow(stream: socket.socket, number: int, access: MeshAccess | None = None) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is rank 0's to handle
     follower = _Follower(stream, number)
     try:
-        follower.run()
+        follower.run(access)
     except StartupError as error:
         follower.report(Failed(str(error), at_startup=True))
     except Exception as error:

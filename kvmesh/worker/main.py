@@ -5,22 +5,32 @@ import secrets
 from collections.abc import Callable
 
 import uvloop
-from prometheus_client import start_http_server
 
+from kvmesh.access import Membership
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.engine.budget import Plan
 from kvmesh.logs import log
 from kvmesh.metrics import WorkerMetrics
 from kvmesh.models.families import describe
-from kvmesh.network import dialable, join_address, listen
+from kvmesh.network import dialable, is_loopback, join_address
 from kvmesh.serving import GrpcServer, Lifetime
-from kvmesh.settings import EngineSettings, HubSettings, LinkSettings, WorkerSettings
+from kvmesh.settings import (
+    DrainSettings,
+    EngineSettings,
+    HubSettings,
+    LinkSettings,
+    MeshAccess,
+    WorkerSettings,
+)
+from kvmesh.v1 import admin_pb2
 from kvmesh.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvmesh.worker import launch
 from kvmesh.worker.follower import follow
 from kvmesh.worker.messages import Setup
+from kvmesh.worker.probes import serve_probes
 from kvmesh.worker.replica import Replica
-from kvmesh.worker.service import WorkerService
+from kvmesh.worker.service import MembersOnly, WorkerService
+from kvmesh.worker.watchdog import TICK_SECONDS
 
 _PORTS = {"prefill": 50061, "decode": 50071}
 
@@ -32,10 +42,14 @@ def run_worker(
     engine: EngineSettings,
     links: LinkSettings,
     worker: WorkerSettings,
+    access: MeshAccess,
+    drain: DrainSettings,
 ) -> None:
+    if not Membership(access).protected and not is_loopback(worker.host):
+        log.warning("anyone who can reach %s can use this worker; see --mesh-token", worker.host)
     rank = launch.torchrun_rank(engine.layout.ranks)
     if rank:
-        follow(launch.join(rank), rank)
+        follow(launch.join(rank), rank, access)
     max_links = 16 if links.max_links is None else links.max_links
     checkpoint = Checkpoint.open(model, hub.revision)
     plan = Plan.make(describe(checkpoint), engine, max_links)
@@ -48,41 +62,59 @@ def run_worker(
         role,
         links.transport,
         worker.host,
+        access=access,
     )
     gather = launch.spawn if rank is None else launch.accept
-    uvloop.run(_serve(setup, worker, gather))
+    # Not `uvloop.run`, which would wait for a thread that is still gathering the ranks.
+    uvloop.new_event_loop().run_until_complete(_serve(setup, worker, drain, gather))
 
 
 async def _serve(
-    setup: Setup, settings: WorkerSettings, gather: Callable[[int], launch.Followers]
+    setup: Setup,
+    settings: WorkerSettings,
+    drain: DrainSettings,
+    gather: Callable[[int], launch.Followers],
 ) -> None:
     lifetime, metrics, loop = Lifetime(), WorkerMetrics(), asyncio.get_running_loop()
     host, port = settings.host, settings.port or _PORTS[setup.role]
-    server = GrpcServer(host, port, "--port", ["kvmesh.v1.Worker"])
-    listen(host, settings.metrics_port, "--metrics-port").close()
-    metrics_port = start_http_server(settings.metrics_port, host, metrics.registry)[0].server_port
-    service = WorkerService(setup, metrics_port)
+    membership = Membership(setup.access)
+    server = GrpcServer(["kvmesh.v1.Worker"], [MembersOnly(membership)])
+    server.listen(host, port, "--port", membership.as_server)
+    service = WorkerService(setup, membership, lifetime)
+    service.metrics_port = serve_probes(
+        host, settings.metrics_port, metrics.registry, service.state
+    )
     metrics.running.set_function(lambda: service.load.running)
     metrics.waiting.set_function(lambda: service.load.waiting)
     metrics.blocks_used.set_function(lambda: service.load.blocks_used)
     add_WorkerServicer_to_server(service, server.server)
     await server.start()
-    followers = await asyncio.to_thread(gather, setup.plan.settings.layout.ranks)
-    replica = Replica(setup, followers, metrics, lifetime.end)
+    replica: Replica | None = None
 
-    async def become_ready() -> None:
+    def become_ready() -> None:
+        assert replica
         metrics.blocks_total.set(replica.blocks)
         service.become_ready(replica)
-        await server.set_serving(True)
-        url = f"http://{join_address(dialable(host), metrics_port)}/metrics"
+        url = f"http://{join_address(dialable(host), service.metrics_port)}/metrics"
         log.info("%s is ready on %s; metrics at %s", setup.worker_id, join_address(host, port), url)
 
-    replica.start(
-        ready=lambda: asyncio.run_coroutine_threadsafe(become_ready(), loop).result(30),
-        publish=lambda events: loop.call_soon_threadsafe(service.dispatch, events),
-    )
+    async def run() -> None:
+        nonlocal replica
+        followers = await asyncio.to_thread(gather, setup.plan.settings.layout.ranks)
+        replica = Replica(setup, followers, metrics, lifetime.end)
+        replica.start(
+            ready=lambda: loop.call_soon_threadsafe(become_ready),
+            publish=lambda events: loop.call_soon_threadsafe(service.dispatch, events),
+        )
+        while True:
+            await server.set_serving(service.state() == admin_pb2.WORKER_STATE_READY)
+            if replica.terminated:
+                lifetime.drain()
+            await asyncio.sleep(TICK_SECONDS)
+
     try:
-        await lifetime.wait()
+        await lifetime.run(lambda: service.drain(drain.drain_seconds), run())
     finally:
-        replica.close()
-        await server.stop()
+        if replica:
+            replica.close()
+        await server.stop(0)

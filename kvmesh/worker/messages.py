@@ -6,11 +6,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from kvmesh.engine.budget import Plan
 from kvmesh.engine.commands import Command, Report
 from kvmesh.fill import Counted, LinkRate
+from kvmesh.settings import MeshAccess
 
 
 class Setup(Struct, frozen=True, tag=True, array_like=True):
@@ -25,12 +26,29 @@ class Setup(Struct, frozen=True, tag=True, array_like=True):
     host: str = "127.0.0.1"  # that rank 0 listens on
     store_host: str = ""
     store_port: int = 0
+    access: MeshAccess = field(default_factory=MeshAccess)  # never sent to another node
 
 
 class Pulse(Struct, frozen=True, tag=True, array_like=True):
     """A rank's heartbeat, from a thread of its own."""
 
-    progress: int
+    progress: int = 0  # grows with each layer, step and piece
+    work_seconds: float = 0  # of processor time, as of its latest step
+    step: int = 0  # the latest that it began
+    device: str = "no device yet"
+    terminated: bool = False  # it has had a SIGTERM, so the replica should drain
+
+
+class ShowStack(Struct, frozen=True, tag=True, array_like=True):
+    pass
+
+
+class Stack(Struct, frozen=True, tag=True, array_like=True):
+    text: str
+
+
+class Exit(Struct, frozen=True, tag=True, array_like=True):
+    """The replica has ended well. A rank that loses rank 0 without this exits with status 1."""
 
 
 class Failed(Struct, frozen=True, tag=True, array_like=True):
@@ -38,8 +56,8 @@ class Failed(Struct, frozen=True, tag=True, array_like=True):
     at_startup: bool = False
 
 
-ToRank = Setup | Command
-FromRank = Report | Pulse | Counted | LinkRate | Failed
+ToRank = Setup | Command | ShowStack | Exit
+FromRank = Report | Pulse | Stack | Counted | LinkRate | Failed
 
 _MAX_BYTES = 1 << 28
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from kvmesh.access import Membership
 from kvmesh.decode.importer import Importer
 from kvmesh.engine.budget import STAGING_BYTES
 from kvmesh.engine.commands import BeginFill, Command, FillBegan, FillEnded, Step, StepDone
@@ -21,7 +22,8 @@ from kvmesh.transfer.options import LinkOptions
 from kvmesh.transfer.pages import FillPages
 from kvmesh.transfer.receiver import Receiver
 from kvmesh.worker.loading import Place, load
-from kvmesh.worker.messages import Failed, FromRank, Setup
+from kvmesh.worker.messages import Failed, FromRank, Pulse, Setup
+from kvmesh.worker.watchdog import WorkClock
 
 _Launched = queue.Queue[tuple[int, Pending] | None]
 
@@ -31,7 +33,9 @@ class Rank:
         plan, layout = setup.plan, setup.plan.settings.layout
         loaded = load(setup, place)
         self.blocks, self.fingerprint = loaded.blocks, loaded.fingerprint
-        self.progress = 0  # grows with each layer, step and piece
+        self._progress = self._step = 0
+        self._clock = WorkClock()
+        self._device = str(loaded.runner.ops.device)
         self._runner = runner = loaded.runner
         self._report = report
         device, shard = runner.ops.device, layout.shard(plan.shape, place.rank)
@@ -44,6 +48,7 @@ class Rank:
             plan.links,
             STAGING_BYTES[device.type],
             self._on_link_news,
+            Membership(setup.access),
         )
         self._exporter = Exporter(plan.shape, layout, options)
         self._importer = Importer(self._pages)
@@ -60,9 +65,16 @@ class Rank:
             self._launched = queue.Queue(layout.pp + 1)
             threading.Thread(target=self._await_steps, args=(self._launched,), daemon=True).start()
 
+    def pulse(self) -> Pulse:
+        return Pulse(self._progress, self._clock.read(), self._step, self._device)
+
     def execute(self, command: Command) -> None:
         if isinstance(command, Step):
-            pending = self._runner.launch(command, partial(self._on_kv, command))
+            self._step, self._clock.running = command.number, True
+            try:
+                pending = self._runner.launch(command, partial(self._on_kv, command))
+            finally:
+                self._clock.running = False
             if self._launched:
                 self._launched.put((command.number, pending))
             else:
@@ -87,12 +99,12 @@ class Rank:
             torch.cuda.empty_cache()
 
     def _on_kv(self, step: Step, layer: int) -> None:
-        self.progress += 1
+        self._progress += 1
         if step.exports:
             self._exporter.on_kv(step.exports, layer)
 
     def _on_link_news(self, news: Counted | LinkRate) -> None:
-        self.progress += 1
+        self._progress += 1
         self._report(news)
 
     def _await_steps(self, launched: _Launched) -> None:
@@ -106,4 +118,4 @@ class Rank:
 
     def _finish(self, number: int, pending: Pending) -> None:
         self._report(StepDone(number, pending.wait()))
-        self.progress += 1
+        self._progress += 1

@@ -1,9 +1,8 @@
 """A replica as rank 0 sees it: the engine, its own rank, and the sockets to the others."""
 
 import contextlib
-import faulthandler
-import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -17,14 +16,24 @@ from kvmesh.fill import Counted, Identity, LinkRate
 from kvmesh.logs import log
 from kvmesh.metrics import WorkerMetrics
 from kvmesh.scheduler.scheduler import Limits, Scheduler
+from kvmesh.settings import MeshAccess
 from kvmesh.worker.launch import Followers
-from kvmesh.worker.messages import Failed, FromRank, Pulse, RankSocket, Setup
+from kvmesh.worker.messages import (
+    Exit,
+    Failed,
+    FromRank,
+    Pulse,
+    RankSocket,
+    Setup,
+    ShowStack,
+    Stack,
+)
+from kvmesh.worker.watchdog import IDLE_SECONDS, TICK_SECONDS, Watchdog, stack_of
 
 if TYPE_CHECKING:
     from kvmesh.worker.rank import Rank
 
-STALL_SECONDS = 60  # with a step owed and no rank finishing a layer
-SILENCE_SECONDS = 5  # with no pulse from a rank, busy or not
+_STACK_SECONDS = 1
 
 
 class Replica:
@@ -49,22 +58,35 @@ class Replica:
         self.links: dict[tuple[str, str, str], LinkRate] = {}
         self._closed = threading.Event()
         self._sockets = [RankSocket(stream, FromRank) for stream in followers.sockets]
-        self._pulses = [0] * len(self._sockets)
-        self._silences = [0] * len(self._sockets)
+        ranks, settings = len(self._sockets) + 1, setup.plan.settings
+        self._pulses, self._silences = [Pulse()] * ranks, [0] * ranks
+        self._stacks: dict[int, str] = {}
+        self.watchdog = Watchdog(IDLE_SECONDS[settings.device], settings.stall_seconds)
         self._rank: Rank
         self._threads: list[threading.Thread] = []
-        for index in range(len(self._sockets)):
-            threading.Thread(target=self._read, args=(index,), daemon=True).start()
+        for rank in range(1, ranks):
+            threading.Thread(target=self._read, args=(rank,), daemon=True).start()
 
     def start(self, ready: Callable[[], object], publish: Callable[[list[Event]], object]) -> None:
         """Load and then run the engine, on a thread of its own."""
         self._start_thread("engine", self._run, ready, publish)
 
     def progress(self) -> int:
-        return self._rank.progress + sum(self._pulses)
+        return sum(pulse.progress for pulse in self._pulses)
+
+    @property
+    def terminated(self) -> bool:
+        """Whether another rank has had a SIGTERM."""
+        return any(pulse.terminated for pulse in self._pulses)
+
+    @property
+    def stalled(self) -> bool:
+        return self.watchdog.stalled or self._failed.is_set()
 
     def close(self) -> None:
         self._closed.set()
+        if not self._failed.is_set():
+            self._tell_all(Exit())
         for child in self._followers.children:
             child.kill()
         for child in self._followers.children:
@@ -74,7 +96,7 @@ class Replica:
         """After `close`, in a process that goes on: give back the weights and the cache."""
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join(STALL_SECONDS)
+                thread.join(self.watchdog.stall_seconds)
         if rank := self.__dict__.pop("_rank", None):
             rank.release()
 
@@ -99,7 +121,32 @@ class Replica:
     def _fail(self, error: Exception) -> None:
         if not self._failed.is_set() and not self._closed.is_set():
             self._failed.set()
+            if not isinstance(error, StartupError):
+                self._log_ranks()
             self._on_failure(error)
+
+    def _log_ranks(self) -> None:
+        self._stacks[0] = stack_of(self._threads[0]) if self._threads else "  (not started)"
+        self._tell_all(ShowStack())
+        deadline = time.monotonic() + _STACK_SECONDS
+        while len(self._stacks) < len(self._pulses) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        for rank, pulse in enumerate(self._pulses):
+            stack = self._stacks.get(rank, "  (it did not answer)")
+            log.error("rank %d, on %s, was at step %d:\n%s", rank, pulse.device, pulse.step, stack)
+
+    def _tell_all(self, message: ShowStack | Exit) -> None:
+        """On threads, since a frozen rank's socket may be full."""
+
+        def tell(stream: RankSocket) -> None:
+            with contextlib.suppress(OSError):
+                stream.send(message)
+
+        threads = [threading.Thread(target=tell, args=(s,), daemon=True) for s in self._sockets]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join(_STACK_SECONDS / len(threads))
 
     def _load(self) -> None:
         from torch.distributed import HashStore, Store
@@ -115,7 +162,7 @@ class Replica:
             store = shared = host_store(host, START_SECONDS)
             setup = replace(setup, store_host=host, store_port=shared.port)
         for stream in self._sockets:
-            stream.send(setup)
+            stream.send(replace(setup, access=MeshAccess()) if stream.own_host else setup)
         remote = any(stream.own_host for stream in self._sockets)
         place = Place(0, settings.layout.ranks, store, host, on_many_nodes=remote)
         self._rank = rank = Rank(setup, place, self._on_report)
@@ -157,7 +204,7 @@ class Replica:
             self._on_link_rate(report)
         elif isinstance(report, Failed):
             self._fail((StartupError if report.at_startup else Failure)(report.reason))
-        elif not isinstance(report, Pulse):
+        elif not isinstance(report, Pulse | Stack):
             self.engine.report(report)
 
     def _on_link_rate(self, rate: LinkRate) -> None:
@@ -168,31 +215,27 @@ class Replica:
             self._metrics.link_rate.remove(*link)
             self.links.pop(link, None)
 
-    def _read(self, index: int) -> None:
+    def _read(self, rank: int) -> None:
         try:
             while True:
-                report = self._sockets[index].receive()
-                self._silences[index] = 0
+                report = self._sockets[rank - 1].receive()
+                self._silences[rank] = 0
                 if isinstance(report, Pulse):
-                    self._pulses[index] = report.progress
+                    self._pulses[rank] = report
+                elif isinstance(report, Stack):
+                    self._stacks[rank] = report.text
+                elif isinstance(report, Failed):
+                    self._stacks[rank] = "  (it failed; see its own log)"
                 self._on_report(report)
         except (EOFError, OSError):
-            self._fail(Failure(f"rank {index + 1} exited; see its log, and whether memory ran out"))
+            self._stacks.setdefault(rank, "  (it has exited)")
+            self._fail(Failure(f"rank {rank} exited; see its log, and whether memory ran out"))
 
     def _watch(self) -> None:
-        """Counts its own ticks, so that a suspended machine is not taken for a stalled one."""
-        seen, still, fault = -1, 0, ""
-        while not fault and not self._closed.wait(1):
-            progress = self.progress()
-            still = still + 1 if self.engine.busy and progress == seen else 0
-            seen = progress
-            if still >= STALL_SECONDS:
-                fault = f"no rank has made progress for {STALL_SECONDS} s"
-            for index in range(len(self._silences)):
-                self._silences[index] += 1
-                if self._silences[index] > SILENCE_SECONDS:
-                    fault = f"rank {index + 1} has been silent for {SILENCE_SECONDS} s"
-        if fault:
-            with contextlib.suppress(Exception):  # stderr may be no real file
-                faulthandler.dump_traceback(sys.stderr)
-            self._fail(Failure(f"{fault}; restart the worker"))
+        while not self._closed.wait(TICK_SECONDS):
+            self._pulses[0] = self._rank.pulse()
+            for rank in range(1, len(self._silences)):
+                self._silences[rank] += 1
+            if fault := self.watchdog.tick(self.engine.busy, self._pulses, self._silences):
+                self._fail(Failure(f"{fault}; restart the worker"))
+                return

@@ -6,15 +6,18 @@ import os
 import platform
 import time
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 
+from kvmesh.access import Membership
 from kvmesh.decode.session import Session as RouterSession
 from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import CacheChanges, Event, Load
 from kvmesh.errors import RequestError, Unavailable
 from kvmesh.logs import log
 from kvmesh.prefill.service import prefill
+from kvmesh.serving import Lifetime, errors_as_status, refusal, wait_for
 from kvmesh.v1 import admin_pb2, worker_pb2
 from kvmesh.worker.messages import Setup
 from kvmesh.worker.mirror import CacheMirror
@@ -22,14 +25,32 @@ from kvmesh.worker.replica import Replica
 
 HEARTBEAT_SECONDS = 0.25
 _WRITE_SECONDS = 30  # for a router to take one message
+_ROUTER_SILENCE_SECONDS = 10
+_FLUSH_SECONDS = 0.5  # for the last tokens and the last KV to leave
+
+
+class MembersOnly(grpc.aio.ServerInterceptor):
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+
+    async def intercept_service(self, continuation: Any, call: Any) -> Any:
+        try:
+            if call.method.startswith("/kvmesh."):
+                self._membership.check(call.invocation_metadata)
+        except RequestError as error:
+            return refusal(error)
+        return await continuation(call)
 
 
 class WorkerService:
-    def __init__(self, setup: Setup, metrics_port: int) -> None:
+    def __init__(self, setup: Setup, membership: Membership, lifetime: Lifetime) -> None:
+        self.metrics_port = 0
+        self._membership = membership
+        self._lifetime = lifetime
+        self._draining = False
         self._setup = setup
         self._role = admin_pb2.ROLE_PREFILL if setup.role == "prefill" else admin_pb2.ROLE_DECODE
         self._mirror = CacheMirror()
-        self._metrics_port = metrics_port
         self._digest = setup.plan.shape.digest()
         self._replica: Replica | None = None
         self._handle: EngineHandle | None = None
@@ -48,41 +69,66 @@ class WorkerService:
     def load(self) -> Load:
         return self._handle.engine.load if self._handle else Load()
 
+    def state(self) -> admin_pb2.WorkerState:
+        if self._replica and self._replica.stalled:
+            return admin_pb2.WORKER_STATE_STALLED
+        if self._draining:
+            return admin_pb2.WORKER_STATE_DRAINING
+        return admin_pb2.WORKER_STATE_READY if self._replica else admin_pb2.WORKER_STATE_STARTING
+
+    async def drain(self, seconds: float) -> None:
+        """Routers take whatever is left at the end to other workers."""
+        self._draining, handle = True, self._handle
+        if handle:
+            log.info("draining %d request(s), for at most %g s", handle.requests, seconds)
+            await wait_for(lambda: not handle.requests, seconds)
+            await asyncio.sleep(_FLUSH_SECONDS)
+
     async def Session(
         self, requests: AsyncIterator[worker_pb2.SessionRequest], context: grpc.aio.ServicerContext
     ) -> None:
-        session = RouterSession()
+        session = RouterSession(self._membership)
         reader = asyncio.create_task(self._read(requests, session))
         beat_due = 0.0
         cleanup = contextlib.ExitStack()
         cleanup.callback(session.close)
         cleanup.callback(reader.cancel)
         with cleanup, self._mirror.feed(session.has_news.set) as feed:
-            while not reader.done():
+            # Counted in heartbeats, so that a pause in this process is not blamed on the router.
+            while not reader.done() and session.silence < _ROUTER_SILENCE_SECONDS:
                 response = session.take()
                 feed.move_into(response)
                 if time.monotonic() >= beat_due:
                     response.heartbeat.CopyFrom(self._heartbeat())
                     beat_due = time.monotonic() + HEARTBEAT_SECONDS
+                    session.silence += HEARTBEAT_SECONDS
                 async with asyncio.timeout(_WRITE_SECONDS):
                     await context.write(response)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(beat_due - time.monotonic() + 0.002):
                         await session.has_news.wait()
-            await reader
+            if reader.done():
+                await reader
 
     async def Prefill(
         self, call: worker_pb2.PrefillRequest, context: grpc.aio.ServicerContext
     ) -> None:
-        try:
-            if not self._replica or not self._handle:
+        async with errors_as_status(context):
+            # While it drains too: the router chose it earlier, for a request that had to queue.
+            if not (replica := self._replica) or not self._handle:
                 raise Unavailable("this worker is not ready")
-            lease = prefill(call, self._handle, self._setup.plan.shape, self._replica.progress)
+            lease = prefill(call, self._handle, self._setup.plan.shape, replica.progress)
             async with contextlib.aclosing(lease):
                 async for response in lease:
+                    if replica.stalled:
+                        raise Unavailable("this worker has stalled")
                     await context.write(response)
-        except RequestError as error:
-            await context.abort(grpc.StatusCode[error.grpc_code], str(error))
+
+    async def Leave(
+        self, call: worker_pb2.LeaveRequest, context: grpc.aio.ServicerContext
+    ) -> worker_pb2.LeaveResponse:
+        self._lifetime.drain()
+        return worker_pb2.LeaveResponse()
 
     async def Assign(
         self, call: worker_pb2.AssignRequest, context: grpc.aio.ServicerContext
@@ -98,8 +144,9 @@ class WorkerService:
     ) -> None:
         async for request in requests:
             to.vocabulary = request.vocabulary or to.vocabulary
+            to.silence = 0
             for start in request.starts:
-                to.start(start, self._handle)
+                to.start(start, None if self._draining else self._handle)
             for number in request.cancels:
                 to.cancel(number)
 
@@ -108,7 +155,7 @@ class WorkerService:
         status = admin_pb2.WorkerStatus(
             id=setup.worker_id,
             role=self._role,
-            state="WORKER_STATE_READY" if self._replica else "WORKER_STATE_STARTING",
+            state=self.state(),
             pid=os.getpid(),
             blocks_used=load.blocks_used,
             blocks_total=self._replica.blocks if self._replica else 0,
@@ -122,10 +169,11 @@ class WorkerService:
         )
         beat = worker_pb2.Heartbeat(
             status=status,
-            metrics_port=self._metrics_port,
+            metrics_port=self.metrics_port,
             model_digest=self._digest,
             block_size=settings.block_size,
             queued_tokens=load.queued_tokens,
+            max_running=settings.max_num_seqs,
         )
         if settings.kernels == "cpu":
             beat.arithmetic = f"{platform.machine()} {settings.dtype} tp={settings.tp}"

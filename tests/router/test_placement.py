@@ -1,42 +1,121 @@
-from kvmesh.router.placement import Candidate, Placement, place
+import random
+from dataclasses import replace
+
+import pytest
+
+from kvmesh.blocks import block_names
+from kvmesh.errors import Unavailable
+from kvmesh.router.failover import Trail
+from kvmesh.router.index import BlockIndex
+from kvmesh.router.placement import Candidate, Demand, Placement, place
 
 
-def worker(name, load=0, fingerprint="same", max_length=100, **link_rates):
+def worker(name, **fields):
     role = "prefill" if name.startswith("p") else "decode"
-    return Candidate(name, name, role, fingerprint, max_length, load, link_rates)
+    usual = {"fingerprint": "same", "max_length": 10_000, "free_tokens": 10_000}
+    return Candidate(name, name, role, **{**usual, "prefill_rate": 1000, **fields})
 
 
-def test_the_least_loaded_of_each_pool_is_chosen():
-    workers = [worker("d1", 3), worker("d2", 1), worker("p1", 2), worker("p2", 0)]
-    assert place(workers, 20, 5, 0) == Placement("d2", "p2")
+def chosen(*workers, length=1000, min_tokens=32, **cached):
+    placement = place(workers, Demand(length, 5, cached), min_tokens)
+    return placement and f"{placement.decode} {placement.prefill}".strip()
+
+
+def test_the_least_busy_of_each_pool_is_chosen():
+    pools = worker("d1", load=3), worker("d2", load=1), worker("p1", queued_tokens=9), worker("p2")
+    assert chosen(*pools) == "d2 p2"
 
 
 def test_a_worker_that_is_too_short_or_has_other_weights_is_passed_over():
     workers = [
         worker("d1", max_length=24),
-        worker("d2", 9, max_length=25),
+        worker("d2", load=1, max_length=25),
         worker("p1", max_length=18),
         worker("p2", fingerprint="other"),
     ]
-    assert place(workers, 20, 5, 0) == Placement("d2")
-    assert place(workers, 19, 5, 0) == Placement("d1", "p1")
-    assert place(workers, 20, 6, 0) is None
+    found = [chosen(*workers, length=length, min_tokens=0) for length in (19, 20, 21)]
+    assert found == ["d1 p1", "d2", None]
 
 
-def test_short_prompts_are_prefilled_in_place():
-    workers = [worker("d"), worker("p")]
-    assert [place(workers, length, 1, 0).prefill for length in (1, 2)] == ["", "p"]
-    assert [place(workers, length, 1, 32).prefill for length in (31, 32)] == ["", "p"]
+def test_a_cached_prefix_is_weighed_against_queued_work_and_free_pages():
+    assert chosen(worker("d1"), worker("d2", load=1, queued_tokens=300), d2=800) == "d2"
+    assert chosen(worker("d1"), worker("d2", load=1, queued_tokens=900), d2=800) == "d1"
+    assert chosen(worker("d1"), worker("d2", free_tokens=100), d2=800) == "d1"
 
 
-def test_a_much_slower_link_is_used_only_when_the_fast_one_has_a_queue():
-    def chosen(queue, slow_rate):
-        workers = [worker("d", p1=slow_rate, p2=40e9), worker("p1"), worker("p2", queue)]
-        return place(workers, 20, 5, 0).prefill
+def test_a_popular_prefix_spreads():
+    workers = {name: worker(name) for name in ("d1", "d2", "d3", "d4")}
+    for _ in range(100):
+        name = chosen(*workers.values(), d1=992)
+        workers[name] = replace(workers[name], load=workers[name].load + 1)
+    assert 25 < workers["d1"].load < 1.5 * 25
 
-    assert [chosen(0, 1e9), chosen(8, 1e9), chosen(10, 1e9), chosen(1, 20e9)] == [
-        "p2",
-        "p2",
-        "p1",
-        "p1",
-    ]
+
+@pytest.mark.parametrize(
+    ("prefill", "options", "expected"),
+    [
+        ({}, {"length": 31}, "d"),
+        ({}, {"length": 32}, "d p"),
+        ({}, {"d": 976, "p": 976}, "d"),
+        ({}, {"d": 960, "p": 960}, "d p"),
+        ({}, {"d": 960}, "d"),  # it would compute 1,000 tokens to send 40
+        ({"queued_tokens": 5000}, {}, "d"),
+        ({"queued_tokens": 5000}, {"min_tokens": 0}, "d p"),
+        ({}, {"length": 1, "min_tokens": 0}, "d"),
+    ],
+)
+def test_a_prompt_is_handed_off_only_when_that_is_better(prefill, options, expected):
+    assert chosen(worker("d"), worker("p", **prefill), **options) == expected
+
+
+def test_a_slow_link_is_shunned_unless_many_streams_would_wait():
+    assert chosen(worker("d", link_rates={"p1": 100}), worker("p1"), worker("p2")) == "d p2"
+    assert chosen(worker("d", link_rates={"p": 100}), worker("p")) == "d"
+    assert chosen(worker("d", link_rates={"p": 100}, load=20), worker("p")) == "d p"
+
+
+def test_a_full_queue_takes_no_more():
+    def placed(decode_load, prefill_load):
+        workers = worker("d", load=decode_load, seats=4), worker("p", load=prefill_load, seats=4)
+        return place(workers, Demand(100, 5, max_queue=2), 0)
+
+    assert [placed(5, 5), placed(5, 6), placed(6, 0)] == [Placement("d", "p"), Placement("d"), None]
+
+
+def test_the_index_equals_the_caches_that_it_mirrors_and_holds_no_more():
+    generator, index = random.Random(0), BlockIndex()
+    chains = [block_names(b"", generator.choices(range(2), k=8), 1) for _ in range(6)]
+    held = {name: set() for name in "abcde"}
+    for _ in range(2000):
+        name, chain = generator.choice("abcde"), generator.choice(chains)
+        stored = set(chain[: generator.randrange(9)])
+        evicted = set(generator.sample(generator.choice(chains), 2)) - stored
+        index.update(name, stored, evicted)
+        held[name] = (held[name] | stored) - evicted
+        if generator.random() < 0.1:
+            index.forget(name)
+            held[name] = set()
+        depths = {w: [*(n in own for n in chain), False].index(False) for w, own in held.items()}
+        assert index.match(chain, 4) == {w: 4 * depth for w, depth in depths.items() if depth}
+        assert len(index) == len(set().union(*held.values()))
+
+
+def test_a_stream_resumes_on_its_own_weights_and_if_it_can_on_its_own_arithmetic():
+    source, same = worker("d0", arithmetic="a"), worker("d1", arithmetic="a")
+    rounding, foreign = worker("d2", arithmetic="b"), worker("d3", fingerprint="other")
+    trail = Trail(worker=source)
+    assert trail.choices([foreign], 10) == [foreign]  # it has no token yet
+    trail.add([5])
+    assert trail.choices([same, rounding, foreign], 10) == [same]
+    assert trail.choices([rounding, foreign], 10) == [rounding]
+    assert trail.choices([foreign], 10) == []
+
+
+@pytest.mark.parametrize(("tokens", "survived"), [([], 2), ([7], 5)])
+def test_a_request_outlives_a_bounded_number_of_workers(tokens, survived):
+    trail = Trail()
+    for _ in range(survived):
+        trail.count_loss("killed", 5)
+        trail.add(tokens)
+    with pytest.raises(Unavailable, match=f"{survived + 1} worker.*killed"):
+        trail.count_loss("killed", 5)

@@ -1,0 +1,22 @@
+from typing import Annotated
+
+import typer
+
+from kvmesh.errors import StartupError
+from kvmesh.settings import ClientSettings
+
+
+def drain(
+    client: ClientSettings,
+    worker: Annotated[
+        str, typer.Argument(metavar="[WORKER]", help="An id or address from `status`.")
+    ] = "",
+    router: Annotated[bool, typer.Option("--router", help="Drain the router itself.")] = False,
+) -> None:
+    """Have a worker take nothing new, finish or pass on its streams, and exit."""
+    from kvmesh.cli.remote import Remote
+
+    if bool(worker) == router:
+        raise StartupError("name a WORKER from `kvmesh status`, or pass --router")
+    Remote(client).drain(worker, router)
+    print(f"{worker or 'the router'} is draining")

@@ -1,0 +1,42 @@
+"""One request on a decode worker, and the times that its reply reports."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+
+from kvmesh.engine.handle import EngineHandle
+from kvmesh.request import Request
+from kvmesh.v1.worker_pb2 import STAGE_COMPUTED, STAGE_COMPUTING, Output
+
+
+@dataclass
+class Job:
+    handle: EngineHandle
+    request: Request
+    prefill_address: str
+    key: int = 0
+    lease: asyncio.Task[None] | None = None
+    filled: asyncio.Event = field(default_factory=asyncio.Event)
+    answered: bool = False
+    _reached: dict[int, float] = field(default_factory=dict)  # when, by the prefill's stage
+    _transfer_seconds: float = 0
+
+    def end_lease(self) -> None:
+        """After a success it is left to finish, so that the prefill worker sees one too."""
+        if self.lease and not self.filled.is_set():
+            self.lease.cancel()
+
+    def note_stage(self, stage: int) -> None:
+        for passed in range(stage + 1):
+            self._reached.setdefault(passed, time.monotonic())
+
+    def note_filled(self) -> None:
+        now = time.monotonic()
+        self._transfer_seconds = now - self._reached.get(STAGE_COMPUTED, now)
+        self.filled.set()
+
+    def stamp_first(self, output: Output) -> None:
+        now, self.answered = time.monotonic(), True
+        output.transfer_seconds = self._transfer_seconds
+        computing = now - self._reached.get(STAGE_COMPUTING, now)
+        output.prefill_seconds = max(0, computing - self._transfer_seconds)

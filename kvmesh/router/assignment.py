@@ -1,0 +1,67 @@
+"""Gathering what `placement.py` decides from, and waiting while there is no worker to choose."""
+
+import asyncio
+import itertools
+import time
+
+from kvmesh.blocks import block_names, root_name
+from kvmesh.errors import Overloaded, Unavailable
+from kvmesh.request import Request, SamplingParams
+from kvmesh.router.failover import RETRY_SECONDS, Trail
+from kvmesh.router.placement import Candidate, Demand, Placement, decoders, place
+from kvmesh.router.pools import Pools
+from kvmesh.settings import RouterSettings
+
+
+class Assigner:
+    def __init__(self, pools: Pools, settings: RouterSettings) -> None:
+        self._pools = pools
+        self._settings = settings
+        self._turns = itertools.count()
+
+    async def assign(
+        self, request: Request, sampling: SamplingParams, trail: Trail
+    ) -> tuple[Placement, Demand]:
+        workers = await self._await_workers(trail, len(request.prompt) + sampling.max_tokens)
+        tokens, cached = request.prompt + trail.tokens, {}
+        if sampling.prompt_logprobs and not trail.tokens:  # every token must run where it samples
+            workers = [worker for worker in workers if worker.role == "decode"]
+        else:
+            cached = self._cached(tokens, request.cache_salt)
+        queue = self._settings.max_queued_requests if trail.refusable else 2**31
+        demand = Demand(len(tokens), sampling.max_tokens - len(trail.tokens), cached, queue)
+        if self._settings.placement == "round-robin":
+            workers = self._in_turn(workers, demand)
+        placement = place(workers, demand, self._settings.remote_prefill_min_tokens)
+        if placement is None:
+            raise Overloaded("every decode worker's queue is full; retry later")
+        return placement, demand
+
+    async def _await_workers(self, trail: Trail, length: int) -> list[Candidate]:
+        """A worker that was lost may be about to restart."""
+        patience = self._settings.failover_seconds
+        deadline = time.monotonic() + patience
+        while not self._pools.closed:
+            workers = trail.choices(self._pools.candidates(), length)
+            if any(w.role == "decode" and w.max_length >= length for w in workers):
+                return workers
+            if time.monotonic() > deadline:
+                kind = "with the same weights " if trail.tokens else ""
+                raise Unavailable(
+                    f"its worker was lost, and no decode worker {kind}could take this request "
+                    f"within {patience:g} s; see `kvmesh status`, and retry"
+                )
+            await asyncio.sleep(RETRY_SECONDS)
+        raise Unavailable("the router is shutting down; retry")
+
+    def _cached(self, tokens: list[int], salt: str) -> dict[str, int]:
+        """By worker's address."""
+        root, cached = root_name(self._pools.digest, salt), dict[str, int]()
+        for size in self._pools.block_sizes:
+            cached |= self._pools.index.match(block_names(root, tokens, size), size)
+        return cached
+
+    def _in_turn(self, workers: list[Candidate], demand: Demand) -> list[Candidate]:
+        able = decoders(workers, demand)
+        turn = next(self._turns) % max(len(able), 1)
+        return able[turn : turn + 1] + [worker for worker in workers if worker.role == "prefill"]

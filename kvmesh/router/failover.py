@@ -1,0 +1,48 @@
+"""Where an interrupted request may go on, and when to give up on it. No I/O."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvmesh.errors import Unavailable
+from kvmesh.router.placement import Candidate
+
+# Why the router itself ended a request's stay on a worker.
+LOST = "lost"  # the worker died, froze or stalled, and the request may be the cause
+DRAINED = "drained"
+UNREAD = "unread"  # its client fell far behind, so it waits for that client to catch up
+
+RETRY_SECONDS = 0.1
+_FRUITLESS_LOSSES = 3  # with no new token between them
+
+
+@dataclass
+class Trail:
+    """What a request has been through."""
+
+    refusable: bool = True  # by a full queue, until it has had a place in one
+    tokens: list[int] = field(default_factory=list)
+    worker: Candidate | None = None  # where it ran last
+    _source: Candidate | None = None  # of its first token
+    _losses: list[int] = field(default_factory=list)  # how many tokens it had at each
+
+    def add(self, tokens: Sequence[int]) -> None:
+        self._source = self._source or self.worker
+        self.tokens += tokens
+
+    def choices(self, workers: list[Candidate], length: int) -> list[Candidate]:
+        """Never other weights, and other arithmetic only if no worker has the same."""
+        if (source := self._source) is None:
+            return workers
+        equal = [worker for worker in workers if worker.fingerprint == source.fingerprint]
+        same = [worker for worker in equal if worker.arithmetic == source.arithmetic]
+        return same if any(w.role == "decode" and w.max_length >= length for w in same) else equal
+
+    def count_loss(self, cause: str, max_failovers: int) -> None:
+        """Raise if the request has cost too many workers, or looks as if it kills them."""
+        self._losses.append(len(self.tokens))
+        losses = len(self._losses)
+        if losses > max_failovers or self._losses.count(len(self.tokens)) >= _FRUITLESS_LOSSES:
+            raise Unavailable(
+                f"{losses} worker(s) were lost while serving this request, so it was not tried "
+                f"again; the last: {cause}"
+            )

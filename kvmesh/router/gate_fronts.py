@@ -1,0 +1,94 @@
+"""The gate as ASGI middleware and as a gRPC interceptor."""
+
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvmesh.errors import RequestError
+from kvmesh.metrics import RouterMetrics
+from kvmesh.router.gate import Gate
+from kvmesh.router.openai_front import error_response
+from kvmesh.serving import errors_as_status, refusal
+
+_OPEN_ROUTES = "/health", "/live", "/metrics"  # for probes and scrapers
+
+
+class HttpGate:
+    def __init__(self, app: ASGIApp, gate: Gate, metrics: RouterMetrics) -> None:
+        self._app = app
+        self._gate = gate
+        self._refused = metrics.requests.labels("refused")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["path"] not in _OPEN_ROUTES:
+                self._gate.check_key(scope["headers"])
+            if scope["method"] != "POST":
+                return await self._app(scope, receive, send)
+            with contextlib.suppress(TimeoutError):  # the server then closes the connection
+                async with self._gate.enter() as ticket:
+
+                    async def counted() -> Message:
+                        message = await receive()
+                        self._gate.count_body(ticket, len(message.get("body", b"")))
+                        return message
+
+                    await self._app(scope, counted, ticket.watching(send))
+        except RequestError as error:
+            self._refused.inc()
+            await error_response(error, secrets.token_hex(12))(scope, receive, send)
+
+
+class GrpcGate(grpc.aio.ServerInterceptor):
+    """Health and reflection are open, since probes send no key and the protos are public."""
+
+    def __init__(self, gate: Gate, metrics: RouterMetrics) -> None:
+        self._gate = gate
+        self._refused = metrics.requests.labels("refused")
+
+    async def intercept_service(self, continuation: Any, call: Any) -> Any:
+        handler, (service, _, method) = await continuation(call), call.method.rpartition("/")
+        if handler is None or not service.startswith("/kvmesh."):
+            return handler
+        try:
+            if service.endswith(".Admin"):
+                self._gate.check_admin(call.invocation_metadata, method == "GetStatus")
+                return handler
+            self._gate.check_key(call.invocation_metadata)
+        except RequestError as error:
+            self._refused.inc()
+            return refusal(error)
+        kind = "unary_stream" if handler.response_streaming else "unary_unary"
+        return handler._replace(**{kind: self._guarded(getattr(handler, kind))})
+
+    def _guarded(self, method: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+        async def guarded(request: Any, context: grpc.aio.ServicerContext) -> Any:
+            async with errors_as_status(context):
+                try:
+                    async with self._gate.enter() as ticket:
+                        self._gate.count_body(ticket, request.ByteSize())
+                        return await method(
+                            request, _Context(context, ticket.watching(context.write))
+                        )
+                except RequestError:
+                    self._refused.inc()
+                    raise
+                except TimeoutError:
+                    await context.abort(
+                        grpc.StatusCode.DEADLINE_EXCEEDED, "the answer was not read"
+                    )
+
+        return guarded
+
+
+class _Context:
+    def __init__(self, context: Any, write: Callable[[Any], Awaitable[None]]) -> None:
+        self._context = context
+        self.write = write
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)

@@ -1,0 +1,159 @@
+"""What a router knows of one worker."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from kvmesh.blocks import split_names
+from kvmesh.logs import log
+from kvmesh.network import join_address, split_address
+from kvmesh.router.connection import Connection
+from kvmesh.router.failover import DRAINED, LOST
+from kvmesh.router.index import BlockIndex
+from kvmesh.router.placement import Candidate
+from kvmesh.v1 import admin_pb2 as pb
+from kvmesh.v1 import worker_pb2
+
+
+class Member:
+    def __init__(
+        self,
+        connection: Connection,
+        role: str,
+        digest: str,
+        index: BlockIndex,
+        changed: Callable[[], None],
+    ) -> None:
+        self.connection = connection
+        self.address = connection.address
+        self.beat = worker_pb2.Heartbeat()
+        self.beat.status.MergeFrom(pb.WorkerStatus(id=self.address, role=f"ROLE_{role.upper()}"))
+        self.state = pb.WORKER_STATE_STARTING
+        self.leaving = False  # its pool no longer lists it
+        self._prompts: dict[int, int] = {}  # tokens placed here, by request with no token yet
+        self._recent = 0
+        self._index = index
+        self._digest = digest
+        self._changed = changed
+        self._others_load = self._others_tokens = 0
+        self._last_loss = ""
+
+    @property
+    def role(self) -> str:
+        return "prefill" if self.beat.status.role == pb.ROLE_PREFILL else "decode"
+
+    @property
+    def ready(self) -> bool:
+        return self.state == pb.WORKER_STATE_READY and not self.leaving
+
+    @property
+    def own_load(self) -> int:
+        return max(len(self.connection.requests), len(self._prompts))
+
+    @cached_property
+    def candidate(self) -> Candidate | None:
+        """None unless it is ready. Its heartbeat adds other routers' requests to this one's."""
+        if not self.ready:
+            return None
+        beat, status, rates = self.beat, self.beat.status, dict[str, float]()
+        for link in beat.links:
+            rates[link.source] = min(link.rate, rates.get(link.source, link.rate))
+        return Candidate(
+            id=status.id,
+            address=self.address,
+            role=self.role,
+            fingerprint=beat.fingerprint,
+            max_length=beat.max_length,
+            free_tokens=(status.blocks_total - 1 - status.blocks_used) * beat.block_size,
+            load=self.own_load + self._others_load,
+            recent=self._recent,
+            queued_tokens=sum(self._prompts.values()) + self._others_tokens,
+            prefill_rate=beat.prefill_rate,
+            link_rates=rates,
+            seats=beat.max_running,
+            arithmetic=beat.arithmetic,
+        )
+
+    def outdate(self) -> None:
+        self.__dict__.pop("candidate", None)
+
+    def count_recent(self, change: int) -> None:
+        self._recent += change
+        self.outdate()
+
+    def expect_prompt(self, key: int, tokens: int) -> None:
+        """Count work that its heartbeats do not show yet, until the request's first token."""
+        self._prompts[key] = tokens
+        self.outdate()
+
+    def forget_prompt(self, key: int) -> None:
+        self._prompts.pop(key, None)
+        self.outdate()
+
+    async def run(self) -> None:
+        await self.connection.run(self._on_news, self._on_loss)
+
+    async def set_role(self, role: pb.Role) -> None:
+        await self.connection.call("Assign", worker_pb2.AssignRequest(role=role))
+        self.beat.status.role = role
+        self.outdate()
+        self._changed()
+
+    async def drain(self) -> None:
+        await self.connection.call("Leave", worker_pb2.LeaveRequest())
+        if self.state == pb.WORKER_STATE_READY:
+            self._become(pb.WORKER_STATE_DRAINING)
+
+    def status(self) -> pb.WorkerStatus:
+        status = pb.WorkerStatus()
+        status.CopyFrom(self.beat.status)
+        status.address, status.state = self.address, self.state
+        if self.beat.metrics_port:
+            host = split_address(self.address)[0]
+            status.metrics_url = f"http://{join_address(host, self.beat.metrics_port)}/metrics"
+        if self.state in (pb.WORKER_STATE_STARTING, pb.WORKER_STATE_LOST):
+            status.blocks_used = status.requests_running = status.requests_waiting = 0
+        return status
+
+    def _on_news(self, news: worker_pb2.SessionResponse) -> None:
+        if news.stored or news.evicted:
+            self._index.update(self.address, split_names(news.stored), split_names(news.evicted))
+        if news.HasField("heartbeat"):
+            self._on_heartbeat(news.heartbeat)
+
+    def _on_heartbeat(self, beat: worker_pb2.Heartbeat) -> None:
+        role, self.beat, state, status = self.role, beat, beat.status.state, beat.status
+        self._others_load = max(
+            0, status.requests_running + status.requests_waiting - self.own_load
+        )
+        self._others_tokens = max(0, beat.queued_tokens - sum(self._prompts.values()))
+        self._last_loss = ""
+        self.outdate()
+        if role != self.role:
+            self._changed()
+        if beat.model_digest != self._digest:
+            state = pb.WORKER_STATE_MISMATCHED
+            if state != self.state:
+                log.warning("%s runs another model or version, and gets no work", self.address)
+        elif state == pb.WORKER_STATE_STALLED and state != self.state:
+            log.warning("%s at %s has stalled", status.id, self.address)
+            self.connection.interrupt(LOST, f"the worker at {self.address} stalled")
+        self._become(state)
+
+    def _on_loss(self, reason: str) -> None:
+        drained = self.state == pb.WORKER_STATE_DRAINING
+        if self.state == pb.WORKER_STATE_READY:
+            log.warning("lost %s at %s: %s", self.beat.status.id, self.address, reason)
+        elif self._last_loss != reason and not drained and "refused" not in reason.lower():
+            log.warning("cannot reach %s: %s", self.address, reason)  # such as a wrong token
+        self._last_loss = reason
+        message = f"the worker at {self.address} was lost ({reason})"
+        self.connection.interrupt(DRAINED if drained else LOST, message)
+        self._index.forget(self.address)  # the next session starts with the whole cache
+        if self.beat.status.pid:
+            self._become(pb.WORKER_STATE_LOST)
+
+    def _become(self, state: pb.WorkerState) -> None:
+        if state != self.state:
+            self.state = state
+            self.outdate()
+            self._changed()

@@ -10,7 +10,7 @@ import numpy as np
 from kvmesh.errors import InvalidRequest, RequestError, first_line
 from kvmesh.request import Request
 from kvmesh.scheduler.sequence import Sequence
-from kvmesh.text.grammar import explain, load_vocabulary
+from kvmesh.text.matching import explain, load_vocabulary
 
 _COMPILERS = 4
 

@@ -1,7 +1,7 @@
 """Structured output, on llguidance.
 
 The `from_` functions make a `SamplingParams.grammar`, or raise InvalidRequest for the field that
-`param` names. They can take a second, so keep them off an event loop. Workers load no tokenizer:
+`param` names. They can take seconds, so keep them off an event loop. Workers load no tokenizer:
 a request with a grammar also carries `pack_vocabulary(model)` as its `Request.vocabulary`.
 """
 
@@ -9,32 +9,22 @@ import json
 import threading
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
-import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance import regex_to_lark
 
 from kvmesh.errors import InvalidRequest, clipped
+from kvmesh.text.matching import SPECIAL, pack
 from kvmesh.text.model import TextModel
 from kvmesh.text.tokenizer import Tokenizer
+from kvmesh.text.trial import find_fault
 
 MAX_GRAMMAR_BYTES = 256 << 10
 # Room for indented JSON, but a small model cannot loop on it.
 _WHITESPACE = r"\x20|\x0A{1,2}[\x20\x09]{0,20}"
 # Allow every way to spell a fixed text. Only the real tokenizer could pick the usual one.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
-_SPECIAL = b"\xff"  # llguidance's mark, which no UTF-8 text holds
-_LIMITS = LLParserLimits(verbose_errors=False)
 _building = threading.Lock()
-
-
-class Vocabulary(NamedTuple):
-    tokenizer: LLTokenizer  # its end is one id past the model's, so no real token is set apart
-    eos_token_ids: frozenset[int]
-
-    def matcher(self, grammar: str) -> LLMatcher:
-        """It releases the GIL, and keeps any error rather than raise it."""
-        return LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
 
 
 def from_json_mode(model: TextModel, param: str = "response_format") -> str:
@@ -66,12 +56,8 @@ def from_choice(model: TextModel, choices: Sequence[str], param: str = "choice")
 def from_lark(model: TextModel, lark: str, param: str = "grammar") -> str:
     """`<[7]>` is token 7, special or not. Name no stop token: one follows by itself."""
     _check_size(lark, param)
-    packed = pack_vocabulary(model)
-    # Slices only speed up masks, and just one is computed here.
-    matcher = load_vocabulary(packed, sliced=False).matcher(_OPTIONS + lark)
-    matcher.compute_bitmask()
-    if faults := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        raise InvalidRequest(f"{param} cannot be used ({explain(faults[0])}); change it", param)
+    if fault := find_fault(pack_vocabulary(model), _OPTIONS + lark):
+        raise InvalidRequest(f"{param} cannot be used ({fault}); change it", param)
     return _OPTIONS + lark
 
 
@@ -89,16 +75,6 @@ def json_rule(schema: Any, param: str = "response_format") -> str:
         raise InvalidRequest(f"{param} is not a JSON Schema ({cause}); change it", param) from None
 
 
-def explain(error: str) -> str:
-    """llguidance's error in one line, without the places in a text that the caller never saw."""
-    if error.startswith("NoExtension"):
-        return "no text can satisfy it"
-    lines = [line for line in error.splitlines() if line.strip()]
-    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    first = lines[0].partition("): ")[2] if lines[0].startswith("at ") else lines[0]
-    return clipped(causes[0] if causes else first)
-
-
 def pack_vocabulary(model: TextModel) -> bytes:
     """What each id adds to an answer. It is made on first use, and kept."""
     tokenizer = model.needs_tokenizer("structured output")
@@ -108,39 +84,15 @@ def pack_vocabulary(model: TextModel) -> bytes:
         return _pack(tokenizer, model.vocab_size, model.eos_token_ids)
 
 
-def load_vocabulary(packed: bytes, sliced: bool = True) -> Vocabulary:
-    with _building:
-        return _load(packed, sliced)
-
-
 @lru_cache(maxsize=2)
 def _pack(tokenizer: Tokenizer, size: int, eos_token_ids: frozenset[int]) -> bytes:
     def spell(token: int) -> bytes:
         text = tokenizer.token_bytes(token)
         if text and (tokenizer.is_special(token) or token in eos_token_ids):
-            return _SPECIAL + text
-        return b"" if _SPECIAL in text else text  # an empty token is never allowed
+            return SPECIAL + text
+        return b"" if SPECIAL in text else text  # an empty token is never allowed
 
-    return msgspec.msgpack.encode((list(map(spell, range(size))), sorted(eos_token_ids)))
-
-
-@lru_cache(maxsize=4)
-def _load(packed: bytes, sliced: bool) -> Vocabulary:
-    tokens, eos = msgspec.msgpack.decode(packed, type=tuple[list[bytes], frozenset[int]])
-    spelling = TokenizerWrapper(_Spelling(tokens))
-    return Vocabulary(LLTokenizer(spelling, slices=None if sliced else []), eos)
-
-
-class _Spelling:
-    """What llguidance asks of a tokenizer. With no forcing, it encodes nothing."""
-
-    bos_token_id = None
-
-    def __init__(self, tokens: list[bytes]) -> None:
-        self.tokens, self.eos_token_id = [*tokens, _SPECIAL + b"<end>"], len(tokens)
-
-    def __call__(self, text: bytes) -> list[int]:
-        return []
+    return pack(list(map(spell, range(size))), eos_token_ids)
 
 
 def _check_size(text: str, param: str) -> None:

@@ -1,13 +1,12 @@
 import json
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from kvmesh.errors import InvalidRequest
-from kvmesh.text import grammar
+from kvmesh.text import grammar, matching, trial
 from tests.support import tiny
 from tests.text.test_text import load
 
@@ -18,7 +17,7 @@ def model(request, tmp_path_factory):
 
 
 def matcher(model, text):
-    return grammar.load_vocabulary(grammar.pack_vocabulary(model)).matcher(text)
+    return matching.load_vocabulary(grammar.pack_vocabulary(model)).matcher(text)
 
 
 def allowed(model, state):
@@ -35,6 +34,18 @@ def accepts(model, compiled, text):
     return state.is_accepting()
 
 
+def chain(length):
+    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
+    return {"$defs": {**links, f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+
+def many(count):
+    return {
+        "properties": dict.fromkeys(map(str, range(count)), True),
+        "additionalProperties": False,
+    }
+
+
 SCHEMA = {"properties": {"a": {"type": "integer"}}, "required": ["a"], "type": "object"}
 CHOICES = ["", 'a"\\/', "好🙂\n\x7f\0", "<s>"]
 
@@ -46,6 +57,8 @@ CHOICES = ["", 'a"\\/', "好🙂\n\x7f\0", "<s>"]
         (grammar.from_json_mode, "p", [], ["{" + "\n" * 3 + "}", "{\n" + " " * 21 + "}", "{} "]),
         (grammar.from_json_schema, SCHEMA, ['{"a": 1}'], ["{}", '{"a": "1"}']),
         (grammar.from_json_schema, json.dumps(SCHEMA), ['{"a":1}'], ["{}"]),
+        (grammar.from_json_schema, chain(100), ["[[1]]"], ["[[]"]),
+        (grammar.from_json_schema, many(1000), ['{"999":1}'], ['{"x":1}']),
         (grammar.from_json_schema, True, ["1", "[]"], ["a"]),
         (grammar.from_regex, r"^\d+/\w #$", ["12/a #"], ["1/", "٣/a #"]),
         (grammar.from_regex, "a\nb|\\/", ["a\nb", "/"], ["ab"]),
@@ -77,11 +90,6 @@ def test_lark_can_name_a_special_token(model, name):
     assert b"{" in map(model.text_bytes, allowed(model, state))
 
 
-def chain(length):
-    links = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(length)}
-    return {"$defs": {**links, f"d{length}": {}}, "$ref": "#/$defs/d0"}
-
-
 @pytest.mark.parametrize(
     ("make", "given", "cause"),
     [
@@ -98,6 +106,7 @@ def chain(length):
         (grammar.from_json_schema, {"const": "\ud800"}, "surrogate"),
         (grammar.from_json_schema, {"title": "a" * 300_000}, "256 KiB"),
         (grammar.from_json_schema, '{"items":' * 200 + "{}" + "}" * 200, "recursion"),
+        (grammar.from_json_schema, chain(4000), "too deep"),
         (grammar.from_regex, "(a", "unclosed group"),
         (grammar.from_regex, "a\\", "lone backslash"),
         (grammar.from_regex, "(?=a)", "look-around"),
@@ -112,7 +121,7 @@ def chain(length):
 )
 def test_a_bad_grammar_is_refused_in_one_line(model, make, given, cause):
     with pytest.raises(InvalidRequest, match=cause) as refusal:
-        ThreadPoolExecutor(1).submit(make, model, given, "field").result()
+        make(model, given, "field")
     assert refusal.value.param == "field" and "\n" not in str(refusal.value)
 
 
@@ -120,3 +129,18 @@ def test_a_bad_grammar_is_refused_in_one_line(model, make, given, cause):
 def test_a_model_needs_a_tokenizer_and_an_eos(model, lack):
     with pytest.raises(InvalidRequest, match="structured output"):
         grammar.from_json_mode(replace(model, **lack))
+
+
+def test_a_grammar_that_compiles_without_end_is_refused_and_the_next_is_checked(model, monkeypatch):
+    monkeypatch.setattr(trial, "CPU_SECONDS", 0.2)
+    with pytest.raises(InvalidRequest, match="too long to compile"):
+        grammar.from_regex(model, "a?" * 100_000)
+    assert accepts(model, grammar.from_choice(model, ["next"]), "next")
+
+
+def test_a_checker_that_was_killed_while_idle_is_replaced(model):
+    grammar.from_choice(model, ["before"])
+    for child, _ in trial._idle:
+        child.kill()
+        child.wait()
+    assert accepts(model, grammar.from_choice(model, ["after"]), "after")

@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from kvmesh.errors import InvalidRequest
-from kvmesh.request import MAX_PROMPT_SCORES, Request, SamplingParams, Token
+from kvmesh.request import MAX_BIASES, MAX_PROMPT_SCORES, Request, SamplingParams, Token
 
 
 @pytest.mark.parametrize(
@@ -25,6 +25,13 @@ def test_a_value_out_of_range_is_refused_by_name(name, good, bad):
         with pytest.raises(InvalidRequest, match=name) as refusal:
             Request("", [1], SamplingParams(5, **{name: value})).check(10, 100)
         assert refusal.value.param == name
+
+
+def test_too_many_biases_are_refused():
+    biases = tuple((token, 1) for token in range(MAX_BIASES + 1))
+    SamplingParams(1, logit_bias=biases[1:])
+    with pytest.raises(InvalidRequest, match="logit_bias takes at most"):
+        SamplingParams(1, logit_bias=biases)
 
 
 def test_min_tokens_must_leave_a_token():

@@ -5,6 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvmesh.engine.warm_up import warm_up_steps
+from kvmesh.request import Request, SamplingParams
 from tests.support import families, tiny
 from tests.support.inline import Inline
 
@@ -22,6 +23,29 @@ def test_a_model_generates_on_the_interpreted_kernels(tmp_path):
     inline.check(tiny.Judge(tmp_path), tiny.prompts([1, 17, 40]), 4)
     assert any(step.fed for step in inline.steps)
     assert any(step.shape.sequences == 4 for step in inline.steps), "no step was padded"
+
+
+ADJUSTED = SamplingParams(
+    3,
+    temperature=0,
+    repetition_penalty=1.5,
+    frequency_penalty=2,
+    logit_bias=((7, 9),),
+    prompt_logprobs=True,
+    top_logprobs=2,
+)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, kernels are not interpreted")
+def test_adjusting_and_scoring_on_the_interpreted_kernels(tmp_path):
+    tiny.save_llama(tmp_path, num_hidden_layers=1)
+    inline, judge = Inline(tmp_path, "gpu", look_ahead=True, kv_blocks=16), tiny.Judge(tmp_path)
+    requests = [Request("", [5], SamplingParams(3, 0)), Request("", [5, 6, 7], ADJUSTED)]
+    for request, outputs in zip(requests, inline.run(requests), strict=True):
+        judge.check_adjusted(request, [output.tokens[0] for output in outputs])
+    judge.check_scores(requests[1], outputs[0].prompt_logprobs)
 
 
 class HostTouches(TorchDispatchMode):
@@ -59,6 +83,19 @@ def test_no_step_holds_a_host_sync(dataless):
         values = [value for launch in launches for value in (*launch.args, *launch.kwargs.values())]
         assert len(launches) > 3 * 5
         assert all(value.is_meta for value in values if isinstance(value, torch.Tensor))
+
+
+def test_adjusting_and_scoring_hold_no_host_sync(dataless, monkeypatch):
+    monkeypatch.setattr("kvmesh.engine.runner._download", lambda tensors: tensors)
+    step = warm_up_steps(dataless.plan, 512)[0]
+    assert all(
+        start < end for name, (start, end) in step.adjustments.spans.items() if "tally" not in name
+    )
+    with recorded_launches() as launches:
+        pending = dataless.runner.launch(step, lambda layer: None)
+    assert [len(results[0]) for results in (pending.results, *pending.scores)] == [2, 1]
+    drawn = [launch.args[0].dtype for launch in launches if launch.kernel.__name__ == "_draw"]
+    assert drawn == [torch.bfloat16, torch.float32, torch.bfloat16]
 
 
 @pytest.mark.parametrize("sync", [torch.Tensor.tolist, torch.nonzero, lambda x: x.sum().item()])
@@ -100,3 +137,4 @@ def test_launching_a_step_never_waits_for_the_device(tiny_model):
 
     inline.runner.launch = strict
     assert list(map(len, inline.generate(tiny.prompts([3, 70]), 5, top_logprobs=2))) == [5, 5]
+    assert len(inline.run([Request("", [5] * 30, ADJUSTED)])[0]) == 3

@@ -102,18 +102,26 @@ CHANCES = torch.tensor([0.05, 0.4, 0.1, 0.25, 0.2])
 @pytest.mark.parametrize(
     ("options", "weights"),
     [
+        ({}, CHANCES),
         ({"temperature": 0.5}, CHANCES**2),
+        ({"top_k": 2}, CHANCES * (CHANCES > 0.22)),
+        ({"top_p": 0.9}, CHANCES * (CHANCES > 0.07)),
+        ({"min_p": 0.4}, CHANCES * (CHANCES > 0.15)),
         ({"top_k": 4, "top_p": 0.88}, CHANCES * (CHANCES > 0.15)),
     ],
-    ids=["temperature", "filters"],
+    ids=["plain", "temperature", "top_k", "top_p", "min_p", "filters"],
 )
-def test_frequencies_fit_the_distribution(ops, options, weights):
-    if type(ops).__name__ == "GpuOps" and ops.device.type == "cpu":
-        pytest.skip("too many draws for the interpreter, whose tokens are the reference's")
+def test_frequencies_fit_the_distribution(ops, judge, options, weights):
     draws = 20_000
     logits = CHANCES.log().repeat(draws, 1).to(ops.activation_dtype)
-    counts = sample(ops, logits, sampling([options] * draws)).tokens.bincount(minlength=5)
+    rows = sampling([options] * draws)
+    drawn = [judge.sample(logits, rows).tokens]
+    if type(ops).__name__ == "GpuOps" and ops.device.type == "cpu":
+        check(ops, judge, logits[:3], [options] * 3)  # the interpreter is too slow for them all
+    else:
+        drawn.append(sample(ops, logits, rows).tokens)
     expected = weights / weights.sum() * draws
-    assert not counts[weights == 0].any()
-    chi_squared = ((counts - expected) ** 2 / expected)[weights > 0].sum()
-    assert chi_squared < 23.5  # exceeded by chance once in 10,000, at four degrees of freedom
+    for counts in (tokens.bincount(minlength=5) for tokens in drawn):
+        assert not counts[weights == 0].any()
+        chi_squared = ((counts - expected) ** 2 / expected)[weights > 0].sum()
+        assert chi_squared < 23.5  # exceeded by chance once in 10,000, at four degrees of freedom

@@ -5,7 +5,6 @@ import re
 import threading
 from dataclasses import replace
 
-import jsonschema
 import pytest
 import torch
 
@@ -92,6 +91,7 @@ def test_tokens_and_raw_logprobs_are_the_judges(
     assert any(step.fed and step.adjustments for step in inline.steps) == look_ahead
 
 
+@pytest.mark.slow
 def test_each_option_changes_the_answer(inline, model):
     """Or the comparison with the judge would show nothing."""
     for options in OPTIONS:
@@ -153,6 +153,7 @@ def test_no_bit_depends_on_where_a_request_was_resumed(inline, alone, cut):
 @pytest.mark.parametrize("stops", [EOS, frozenset(), frozenset([1, 2, 259, 270])], ids=str)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_answer_that_stops_fits_its_grammar(tiny_model, inline, model, stops, device):
+    jsonschema = pytest.importorskip("jsonschema")  # a GPU machine may lack it
     if device == "cuda":
         inline = Inline(tiny_model, "gpu", "cuda", look_ahead=True)
     pattern, choices = r"(the|dog){1,3}-\d{2}", ["yes", "yes, 好", "no"]
@@ -233,6 +234,7 @@ def test_a_slow_compile_stalls_no_other_stream_and_can_be_cancelled(tiny_model, 
 @pytest.mark.parametrize(
     "kernels", ["cpu", "reference", pytest.param("gpu", marks=pytest.mark.gpu)]
 )
+@pytest.mark.slow
 def test_frequencies_fit_the_adjusted_distribution(tmp_path, model, kernels):
     tiny.save_llama(tmp_path, num_hidden_layers=1)
     allowed, draws = [model.tokenizer.find(letter) for letter in "VWXYZ"], 1500

@@ -1,0 +1,21 @@
+import msgspec
+
+from kvmesh.decode.session import Session
+from kvmesh.network import MESH_GRPC_OPTIONS
+from kvmesh.request import MAX_PROMPT_SCORES, Output, Token
+
+
+def test_several_prompts_worth_of_logprobs_go_in_several_messages():
+    scores = (Token(10**5, 0.1, ((10**5, 0.1),) * 20),) * (MAX_PROMPT_SCORES // 21)
+    session, messages = Session(), []
+    for number in range(3):
+        session._on_output(number, Output(0, (Token(1, 0),), prompt_logprobs=scores))
+        session._on_output(number, Output(0, (Token(2, 0),)))
+    while session.has_news.is_set():
+        messages.append(session.take())
+    limit = dict(MESH_GRPC_OPTIONS)["grpc.max_receive_message_length"]
+    sizes = [message.ByteSize() for message in messages]
+    assert max(sizes) < limit < sum(sizes)
+    outputs = [output for message in messages for output in message.outputs]
+    assert [(o.number, *o.token_ids) for o in outputs] == [(n, t) for n in range(3) for t in (1, 2)]
+    assert outputs[4].prompt_logprobs == msgspec.msgpack.encode(scores)

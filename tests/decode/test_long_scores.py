@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import msgspec
 
 from kvmesh.decode.session import Session
@@ -7,10 +9,11 @@ from kvmesh.request import MAX_PROMPT_SCORES, Output, Token
 
 def test_several_prompts_worth_of_logprobs_go_in_several_messages():
     scores = (Token(10**5, 0.1, ((10**5, 0.1),) * 20),) * (MAX_PROMPT_SCORES // 21)
-    session, messages = Session(), []
+    session, messages = Session(None), []
+    job = SimpleNamespace(answered=True)
     for number in range(3):
-        session._on_output(number, Output(0, (Token(1, 0),), prompt_logprobs=scores))
-        session._on_output(number, Output(0, (Token(2, 0),)))
+        session._on_output(number, job, Output(0, (Token(1, 0),), prompt_logprobs=scores))
+        session._on_output(number, job, Output(0, (Token(2, 0),)))
     while session.has_news.is_set():
         messages.append(session.take())
     limit = dict(MESH_GRPC_OPTIONS)["grpc.max_receive_message_length"]

@@ -4,18 +4,19 @@ The names in `__all__` are the whole public Python API, with the stubs in `kvmes
 module is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvmesh.client import AsyncClient, CallError, Client
     from kvmesh.llm import LLM, Completion
 
-__all__ = ["LLM", "Completion"]
+__all__ = ["LLM", "AsyncClient", "CallError", "Client", "Completion"]
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the stubs and the client commands load quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'kvmesh' has no attribute {name!r}")
-    from kvmesh import llm
-
-    return getattr(llm, name)
+    module = "llm" if name in ("LLM", "Completion") else "client"
+    return getattr(importlib.import_module(f"kvmesh.{module}"), name)

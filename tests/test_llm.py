@@ -61,6 +61,19 @@ def test_text_and_ids_can_be_mixed_and_a_progress_bar_shows(llm, tiny_model, cap
     assert (stopped.text, stopped.finish_reason) == (text.text.split(text.text[5:7])[0], "stop")
 
 
+def test_it_takes_penalties_biases_and_structured_output(llm):
+    def ids(**options):
+        return llm.generate([5, 6], temperature=0, progress=False, **options)[0].token_ids
+
+    assert ids(logit_bias={2: 100, 70: 50}, min_tokens=2) == [70, 70, 2]
+    for penalty in "presence_penalty", "frequency_penalty", "repetition_penalty":
+        assert ids(max_tokens=80, ignore_eos=True, **{penalty: 2}) != ids(
+            max_tokens=80, ignore_eos=True
+        )
+    answers = llm.generate(["a", "b"], structured_outputs={"choice": ["yes", "no"]}, progress=False)
+    assert {answer.text for answer in answers} <= {"yes", "no"}
+
+
 def test_more_prompts_than_a_worker_may_queue_all_finish(llm):
     completions = llm.generate([[5 + i % 7] for i in range(5000)], **{**GREEDY, "max_tokens": 1})
     assert completions == (completions[:7] * 715)[:5000]

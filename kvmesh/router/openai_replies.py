@@ -4,6 +4,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
@@ -64,24 +65,29 @@ class Reply(ABC):
 
     def add(self, event: Event) -> list[Json]:
         """The chunks to send now; unstreamed, the last event gives the whole reply."""
-        choice, delta = event.choice, event.delta
-        self._note(choice, delta)
-        if not self.streamed and not event.last:
-            return []
-        reply = {**self._head, "choices": []}
-        for written in (choice,) if self.streamed else self._accepted.choices:
-            self._write(written, reply)
-        wanted = self._options.include_usage
+        chunks = [self._chunk([choice], event) for choice in self._to_announce()]
+        self._note(event.choice, event.delta)
+        if self.streamed or event.last:
+            choices = [event.choice] if self.streamed else self._accepted.choices
+            chunks.append(self._chunk(choices, event))
+        if event.last:
+            if self.streamed and self._options.include_usage:
+                chunks.append({**self._chunk([], event), "usage": self._usage(event)})
+            chunks[-1]["timings"] = event.timings()
+        return chunks
+
+    def _to_announce(self) -> Sequence[Choice]:
+        return ()
+
+    def _chunk(self, choices: Sequence[Choice], event: Event) -> Json:
+        reply, wanted = {**self._head, "choices": []}, self._options.include_usage
+        for choice in choices:
+            self._write(choice, reply)
         if not self.streamed or (wanted and self._options.continuous_usage_stats):
             reply["usage"] = self._usage(event)
         elif wanted:
             reply["usage"] = None
-        chunks = [reply]
-        if event.last:
-            if self.streamed and wanted:
-                chunks.append({**self._head, "choices": [], "usage": self._usage(event)})
-            chunks[-1]["timings"] = event.timings()
-        return chunks
+        return reply
 
     def _note(self, choice: Choice, delta: Delta) -> None:
         draft = self._drafts[choice.index]
@@ -97,7 +103,8 @@ class Reply(ABC):
                 draft.logprobs[name].append(_encoded(cell))
 
     def _write(self, choice: Choice, reply: Json) -> None:
-        draft, first = self._drafts.pop(choice.index), choice.index not in self._begun
+        draft = self._drafts.pop(choice.index, None) or _Draft()
+        first = choice.index not in self._begun
         self._begun.add(choice.index)
         logprobs = {name: draft.logprobs[name] for name in self._columns}
         written = {
@@ -183,6 +190,11 @@ class ChatReply(Reply):
     _prefix = "chatcmpl"
     _objects = "chat.completion", "chat.completion.chunk"
     _columns = ("content",)
+
+    def _to_announce(self) -> Sequence[Choice]:
+        """The openai package's stream helper fails unless choices first appear in order."""
+        several = self.streamed and self._accepted.n > 1
+        return self._accepted.choices if several and not self._begun else ()
 
     def _content(self, draft: _Draft, first: bool) -> Json:
         message: Json = {"role": "assistant"} if first else {}

@@ -1,3 +1,4 @@
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from kvmesh.text.chat import Chat, Message
 from kvmesh.text.model import TextModel
 from kvmesh.text.tokenizer import Tokenizer
 from tests.support import tiny
+from tests.support.chats import continuation
 
 SEEDED = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
@@ -34,13 +36,8 @@ def tokenize(model, prompt):
     return Ask([prompt]).tokenize(model, 100)[0][0]
 
 
-def continuation(model, text):
-    """The tokens of `text` where it follows other text."""
-    return model.tokenizer.encode("." + text)[len(model.tokenizer.encode(".")) :]
-
-
-def stream(model, ids, stops=(), reason="length"):
-    answer, deltas = Answer(model, stops), []
+def stream(model, ids, stops=(), reason="length", min_tokens=0):
+    answer, deltas = Answer(model, stops, min_tokens), []
     for count, id in enumerate(ids, 1):
         deltas.append(answer.add(Token(id, 0), reason if count == len(ids) else None))
         if deltas[-1].finish_reason:
@@ -70,6 +67,24 @@ def test_a_completion_keeps_its_leading_space(model):
 def test_a_stop_string_never_leaks_and_nothing_before_it_is_lost(model, stops, expected, reason):
     texts, finish_reason = stream(model, continuation(model, "Hello <|> world"), stops)
     assert ("".join(texts), finish_reason) == (expected, reason)
+
+
+@pytest.mark.parametrize(("min_tokens", "expected"), [(1, "<"), (2, "<|><"), (5, "<|><|>")])
+def test_min_tokens_holds_off_stop_strings(model, min_tokens, expected):
+    ids = continuation(model, "<|><|>")
+    assert "".join(stream(model, ids, ["<|>!", "|"], min_tokens=min_tokens)[0]) == expected
+
+
+@SEEDED
+@given(
+    ids=st.lists(st.integers(0, tiny.VOCAB_SIZE - 1), min_size=1, max_size=20),
+    cuts=st.lists(st.tuples(st.integers(0, 20), st.integers(1, 4)), max_size=3),
+)
+def test_any_tokens_stream_as_their_whole_text_up_to_its_first_stop(model, ids, cuts):
+    text = b"".join(map(model.text_bytes, ids)).decode(errors="replace")
+    stops = [stop for at, length in cuts if (stop := text[at : at + length])]
+    ends = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops]
+    assert "".join(stream(model, ids, stops)[0]) == text[: min(ends)[1] if ends else None]
 
 
 def test_special_tokens_stop_tokens_and_padding_ids_have_no_text(model):
@@ -145,3 +160,31 @@ def test_every_eos_id_of_the_generation_config_counts(tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(StartupError, match="use token ids"):
         Checkpoint.open(str(tmp_path)).eos_token_ids()
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"pad_token_id": 0}, (1, 0, 1, 97)),
+        ({"temperature": 0.6, "top_k": 20, "max_new_tokens": 8}, (0.6, 20, 1, 8)),
+        ({"do_sample": True, "repetition_penalty": 1.1, "max_new_tokens": 999}, (1, 0, 1.1, 97)),
+        ({"do_sample": False, "temperature": 0.6}, (0, 0, 1, 97)),
+    ],
+)
+def test_the_generation_config_gives_defaults_that_a_request_overrides(tmp_path, config, expected):
+    def sampling(mode="auto", **asked):
+        shape = SimpleNamespace(vocab_size=9)
+        text = TextSettings(generation_config=mode)
+        model = TextModel.load(Checkpoint.open(str(tmp_path)), shape, "tiny", text)
+        got = Ask([[1, 2, 3]], **asked).accept(model, 100).choices[0].sampling
+        return got.temperature, got.top_k, got.repetition_penalty, got.max_tokens
+
+    (tmp_path / "generation_config.json").write_text(json.dumps(config))
+    assert sampling() == expected
+    assert sampling("none") == (1, 0, 1, 97)
+    own = {"temperature": 2, "top_k": 0, "repetition_penalty": 3}
+    assert sampling(sampling=own, max_tokens=50) == (2, 0, 3, 50)
+    for bad in {"top_p": 7}, {"top_k": "many"}:
+        (tmp_path / "generation_config.json").write_text(json.dumps(bad))
+        with pytest.raises(StartupError, match="--generation-config none"):
+            sampling()

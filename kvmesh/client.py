@@ -1,0 +1,252 @@
+"""Clients of a router's gRPC API."""
+
+import json
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import aclosing, closing, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self, TypedDict, Unpack
+
+import grpc
+
+from kvmesh.network import MESH_GRPC_OPTIONS
+from kvmesh.v1 import inference_pb2 as pb
+from kvmesh.v1.inference_pb2_grpc import InferenceStub
+
+Json = Mapping[str, Any]
+Prompt = str | Sequence[int] | Sequence[Json | pb.Message]  # text, token ids or a chat
+
+
+class Options(TypedDict, total=False):
+    """The fields of GenerateRequest. Where that takes JSON text, these also take a dict."""
+
+    prompts: Sequence[str | Sequence[int]]
+    model: str
+    n: int
+    max_tokens: int
+    min_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    structured_outputs: Json
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    ignore_eos: bool
+    logprobs: int
+    echo: bool
+    cache_salt: str
+    request_id: str
+    tools: Sequence[Json]
+    tool_choice: Literal["none", "auto", "required"]
+    tool_name: str
+    parallel_tool_calls: bool
+    chat_template_kwargs: Json
+
+
+class CallError(Exception):
+    """A call failed. `code` names its gRPC status, such as "DEADLINE_EXCEEDED"."""
+
+    def __init__(self, code: str, message: str, request_id: str = "") -> None:
+        super().__init__(code, message, request_id)
+        self.code, self.message, self.request_id = code, message, request_id
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class _Connected:
+    _grpc: Any
+
+    def __init__(
+        self,
+        target: str = "127.0.0.1:50051",
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | PathLike[str] | None = None,
+        timeout: float = 600,
+    ) -> None:
+        """`tls` trusts the usual authorities, and `ca_file` only that one, with TLS implied."""
+        if tls or ca_file:
+            trusted = grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
+            self._channel = self._grpc.secure_channel(target, trusted, MESH_GRPC_OPTIONS)
+        else:
+            self._channel = self._grpc.insecure_channel(target, MESH_GRPC_OPTIONS)
+        self._stub = InferenceStub(self._channel)
+        self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else ()
+        self._timeout = timeout
+
+    def _call(self, method: str, request: object, timeout: float | None = None) -> Any:
+        seconds = self._timeout if timeout is None else timeout
+        return getattr(self._stub, method)(request, timeout=seconds, metadata=self._metadata)
+
+
+class Client(_Connected):
+    """Safe to use from several threads. `timeout` is the deadline of a whole call, in seconds."""
+
+    _grpc = grpc
+
+    def generate(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> list[pb.GenerateResponse]:
+        """A whole response for each choice, in order. Each has the request's usage and timings."""
+        with closing(self.stream(prompt, timeout=timeout, **options)) as responses:
+            return _joined(responses)
+
+    def stream(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> Generator[pb.GenerateResponse, None, None]:
+        """Responses as they come. Closing or dropping the iterator cancels the call."""
+        call = self._call("Generate", _request(prompt, options), timeout)
+        try:
+            with _as_call_error():
+                yield from call
+        finally:
+            call.cancel()
+
+    def tokenize(self, prompt: str | Sequence[Json | pb.Message]) -> list[int]:
+        with _as_call_error():
+            return list(self._call("Tokenize", pb.TokenizeRequest(**_prompt(prompt))).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        with _as_call_error():
+            return self._call("Detokenize", pb.DetokenizeRequest(token_ids=token_ids)).text
+
+    def model(self) -> pb.GetModelResponse:
+        with _as_call_error():
+            return self._call("GetModel", pb.GetModelRequest())
+
+    def close(self) -> None:
+        """Cancel every call. Leaving a `with` block does so too."""
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Connected):
+    """`Client` for asyncio. Make it inside the event loop. Cancelling a task cancels its call."""
+
+    _grpc = grpc.aio
+
+    async def generate(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> list[pb.GenerateResponse]:
+        async with aclosing(self.stream(prompt, timeout=timeout, **options)) as responses:
+            return _joined([response async for response in responses])
+
+    async def stream(
+        self,
+        prompt: Prompt | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        call = self._call("Generate", _request(prompt, options), timeout)
+        try:
+            with _as_call_error():
+                async for response in call:
+                    yield response
+        finally:
+            call.cancel()
+
+    async def tokenize(self, prompt: str | Sequence[Json | pb.Message]) -> list[int]:
+        with _as_call_error():
+            response = await self._call("Tokenize", pb.TokenizeRequest(**_prompt(prompt)))
+            return list(response.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        with _as_call_error():
+            return (await self._call("Detokenize", pb.DetokenizeRequest(token_ids=token_ids))).text
+
+    async def model(self) -> pb.GetModelResponse:
+        with _as_call_error():
+            return await self._call("GetModel", pb.GetModelRequest())
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+def _request(prompt: Prompt | None, options: Options) -> pb.GenerateRequest:
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name in {"stop", "prompts"} & fields.keys():
+        if isinstance(fields[name], str):  # protobuf would take each character for a string
+            fields[name] = [fields[name]]
+    fields = _with_json(fields, "chat_template_kwargs")
+    fields["prompts"] = [_prompt(one) for one in fields.get("prompts", ())]
+    tools = (tool.get("function", tool) for tool in fields.get("tools", ()))  # OpenAI's form too
+    fields["tools"] = [_with_json(tool, "parameters") for tool in tools]
+    if "structured_outputs" in fields:
+        fields["structured_outputs"] = _with_json(fields["structured_outputs"], "json")
+    return pb.GenerateRequest(**({} if prompt is None else _prompt(prompt)), **fields)
+
+
+def _prompt(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    is_chat = len(prompt) and isinstance(prompt[0], Mapping | pb.Message)
+    return {"messages" if is_chat else "token_ids": prompt}
+
+
+def _with_json(fields: Json, name: str) -> dict[str, Any]:
+    value = fields.get(name)
+    return {**fields, name: json.dumps(value)} if isinstance(value, Mapping) else dict(fields)
+
+
+def _joined(responses: Iterable[pb.GenerateResponse]) -> list[pb.GenerateResponse]:
+    by_choice: dict[int, list[pb.GenerateResponse]] = {}
+    for last in responses:
+        by_choice.setdefault(last.index, []).append(last)
+    return [_whole(by_choice[index], last) for index in sorted(by_choice)]
+
+
+def _whole(parts: list[pb.GenerateResponse], last: pb.GenerateResponse) -> pb.GenerateResponse:
+    whole = pb.GenerateResponse()
+    for part in parts:
+        whole.MergeFrom(part)
+    whole.MergeFrom(pb.GenerateResponse(usage=last.usage, timings=last.timings))
+    whole.text = "".join(part.text for part in parts)
+    whole.reasoning = "".join(part.reasoning for part in parts)
+    pieces = [call for part in parts for call in part.tool_calls]
+    del whole.tool_calls[:]
+    for call in filter(lambda piece: piece.name, pieces):
+        arguments = "".join(piece.arguments for piece in pieces if piece.index == call.index)
+        whole.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=arguments)
+    return whole
+
+
+@contextmanager
+def _as_call_error() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        trailers: Any = error.trailing_metadata() or ()
+        id = next((value for key, value in trailers if key == "x-request-id"), "")
+        raise CallError(error.code().name, error.details() or "", id) from None

@@ -1,0 +1,42 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvmesh.errors import InvalidRequest
+from kvmesh.text import limits
+
+TEXT = st.text('"\\[]{}:,a', max_size=6)
+JSON = st.recursive(
+    TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=8
+)
+
+
+def depth(value):
+    inside = value.values() if isinstance(value, dict) else value
+    return 0 if isinstance(value, str) else 1 + max(map(depth, inside), default=0)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(value=JSON, step=st.integers(1, 5))
+def test_depth_is_measured_exactly_wherever_strings_and_slices_fall(value, step):
+    body = {"": value}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "_SLICE", step)
+        patch.setattr(limits, "MAX_JSON_DEPTH", depth(body))
+        assert limits.read_object(json.dumps(body)) == body
+        with pytest.raises(InvalidRequest, match="nests more than"):
+            limits.read_object(json.dumps({"": body}))
+
+
+@pytest.mark.parametrize(("item", "named"), [(b"[],", "objects, arrays"), (b"0,", "values")])
+def test_a_body_of_countless_values_is_refused_before_it_is_parsed(monkeypatch, item, named):
+    monkeypatch.setattr(limits, "msgspec", None)
+    with pytest.raises(InvalidRequest, match=named):
+        limits.read_object(b'{"a": [' + item * (3 << 20) + b"0]}")
+
+
+def test_the_longest_prompts_fit():
+    body = {"prompt": [[100_000] * (limits.MAX_PROMPT_TOKENS // 64)] * 64, "text": "[{,:" * 10**6}
+    assert limits.read_object(json.dumps(body)) == body

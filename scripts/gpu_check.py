@@ -40,7 +40,8 @@ ASSUMED = (
 PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"
 # These run side by side, and the benchmark then runs alone.
 CHECKS = {
-    "kernels in bf16": ("tests/kernels", "-k", "not -float16 and not -float32"),
+    "kernels in bf16": ("tests/kernels", "-k", "not (-float16 or -float32 or test_deterministic)"),
+    "same bits": ("tests/kernels/test_deterministic.py", "tests/engine/test_same_bits.py"),
     "graph replay": ("tests/engine/test_gpu_steps.py",),
     "model families": ("tests/models/test_families.py",),
     "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),

@@ -11,6 +11,7 @@ from kvmesh.shapes import ITEM_BYTES, ModelShape, parameters
 _PROCESS_BYTES = 400 << 20  # Python, torch and the compiled kernels
 _CUDA_BYTES = 1 << 30  # graphs, cuBLAS and the allocator's slack
 _COMMUNICATOR_BYTES = 100 << 20
+_STRANDS = 16  # partial results that deterministic attention keeps for each decode and head
 STAGING_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # of each link
 
 
@@ -36,10 +37,10 @@ class Plan:
             kernels = "gpu" if on_gpu else "cpu"
         if kernels == ("cpu" if on_gpu else "gpu"):
             raise StartupError(f"--kernels {kernels} cannot run on {device}; use --kernels auto")
-        if settings.deterministic and kernels != "cpu":
+        if settings.deterministic and kernels == "reference":
             raise StartupError(
-                f"--deterministic is not supported on the {kernels} kernels; drop it, or use "
-                "--device cpu"
+                "--deterministic is not supported on the reference kernels; drop it, or use "
+                "--kernels auto"
             )
         length = settings.max_model_len or shape.max_positions
         if length > shape.max_positions:
@@ -115,6 +116,9 @@ def budget(plan: Plan, rank: int, available: int) -> Budget:
     logit_rows = sum(plan.graph_sizes) + 3 * plan.step_sequences  # each graph keeps its own
     working += shard.last * logit_rows * shape.vocab_size * (item if on_gpu else 4)
     working += shape.max_positions * shape.head_size * 4
+    if on_gpu and settings.deterministic:
+        working += plan.step_sequences * len(shard.heads) * _STRANDS * (shape.head_size + 2) * 4
+        working += (settings.tp > 1) * settings.tp * plan.step_tokens * shape.hidden_size * item
     working += plan.links * STAGING_BYTES[settings.device]
     communicators = plan.links + (settings.tp > 1) + 2 * (settings.pp > 1)
     working += _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES if on_gpu else _PROCESS_BYTES

@@ -10,11 +10,16 @@ from kvmesh.kernels.ops import Ops
 
 
 class TensorGroup:
-    """The ranks of one stage. With no process group, it is one rank and nothing is exchanged."""
+    """The ranks of one stage. With no process group, it is one rank and nothing is exchanged.
 
-    def __init__(self, ops: Ops, group: Any = None) -> None:
+    Gloo's and NCCL's all-reduces add in an order that depends on the batch, so a sum is a gather
+    and then additions in rank order: always on a CPU, and on a GPU if `deterministic`.
+    """
+
+    def __init__(self, ops: Ops, group: Any = None, deterministic: bool = False) -> None:
         self._ops = ops
         self._group = group
+        self._deterministic = deterministic
         self.size: int = 1 if group is None else group.size()
 
     def sum(self, x: Tensor) -> Tensor:
@@ -30,10 +35,9 @@ class TensorGroup:
         return out
 
     def _sum_in_place(self, x: Tensor) -> None:
-        if x.is_cuda:
+        if not (x.is_cpu or self._deterministic):
             self._group.allreduce([x]).wait()
             return
-        # Gloo's own all-reduce adds in an order that depends on an element's place in the batch.
         first, second, *others = self._gather(x)
         torch.add(first, second, out=x)
         for part in others:
@@ -41,7 +45,7 @@ class TensorGroup:
 
     def _gather(self, x: Tensor) -> Tensor:
         parts = x.new_empty(self._group.size(), *x.shape)
-        if x.is_cuda:
+        if not x.is_cpu:
             self._group._allgather_base(parts, x.contiguous()).wait()
             return parts
         # Gloo's collectives hop to a thread of their own and go round a ring; this is quicker.

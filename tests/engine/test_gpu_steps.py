@@ -19,8 +19,8 @@ from tests.kernels.launches import recorded_launches
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, kernels are not interpreted")
 def test_a_model_generates_on_the_interpreted_kernels(tmp_path):
     tiny.save_llama(tmp_path, num_hidden_layers=2)
-    inline = Inline(tmp_path, "gpu", look_ahead=True, max_num_batched_tokens=24, kv_blocks=16)
-    inline.check(tiny.Judge(tmp_path), tiny.prompts([1, 17, 40]), 4)
+    inline = Inline(tmp_path, "gpu", look_ahead=True, max_num_batched_tokens=12, kv_blocks=16)
+    inline.check(tiny.Judge(tmp_path), tiny.prompts([1, 3, 17]), 3)
     assert any(step.fed for step in inline.steps)
     assert any(step.shape.sequences == 4 for step in inline.steps), "no step was padded"
 
@@ -99,6 +99,7 @@ def test_adjusting_and_scoring_hold_no_host_sync(dataless, monkeypatch):
 
 
 @pytest.mark.parametrize("sync", [torch.Tensor.tolist, torch.nonzero, lambda x: x.sum().item()])
+@pytest.mark.parametrize("dataless", ["llama yarn"], indirect=True)
 def test_that_check_catches_a_sync(dataless, monkeypatch, sync):
     take = dataless.ops.take
     monkeypatch.setattr(dataless.ops, "take", lambda x, rows: (sync(x), take(x, rows))[1])

@@ -1,9 +1,9 @@
 """Compile what `GpuOps` launches for a GPU that need not be here, and report on each build.
 
-    python -m tests.kernels.builds sm_90 llama-3.1-8b bfloat16
+    python -m tests.kernels.builds sm_90 bfloat16 llama-3.1-8b deterministic/bloom-7b:_norm,_draw
 
-prints a line of JSON for each. Commas separate several models, and further arguments name the only
-kernels to build. TRITON_INTERPRET must not be set.
+prints a line of JSON for each. The prefix asks for `DeterministicOps`, and names after a colon are
+the only kernels to build. TRITON_INTERPRET must not be set.
 """
 
 import json
@@ -21,7 +21,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from kvmesh.kernels.gpu import GpuOps
+from kvmesh.kernels.gpu import DeterministicOps, GpuOps
 from kvmesh.kernels.gpu.hardware import Hardware
 from kvmesh.kernels.ops import Attention, Batch, Experts, Matrix, Norm, ResidualForm
 from kvmesh.shapes import Activation
@@ -79,7 +79,8 @@ def attention_half(ops: GpuOps, model: Model, x: Tensor, pages: Tensor, batch: B
     slopes = ops.empty(model.heads).float() if model.alibi else None
     qkv = ops.linear(x, matrix(ops, (model.heads + 2 * model.kv_heads) * model.size, model.hidden))
     q = ops.rotate_and_store(qkv, angles, pages, batch, norms)
-    ops.attend(q, pages, batch, Attention(0.1, model.window, slopes))
+    attended = ops.attend(q, pages, batch, Attention(0.1, model.window, slopes))
+    ops.linear(attended, matrix(ops, model.hidden, model.heads * model.size), x[0])
 
 
 def mlp_half(ops: GpuOps, model: Model, x: Tensor, norm: Norm) -> None:
@@ -110,7 +111,7 @@ def launches_of_a_step(
         x, _ = ops.norm(ops.embed(table, batch.tokens, 0), None, norm)
         attention_half(ops, model, x, cache[1], batch)
         mlp_half(ops, model, x, norm)
-        logits = ops.linear(ops.take(x, batch.starts[:-1]), table)
+        logits = ops.empty(len(ops.take(x, batch.starts[:-1])), model.vocabulary)
         ops.sample(logits, sampling([{}] * sequences))
         part = cache[sequences % 2 : 2, :, :, sequences % model.kv_heads :]
         slots = ints(range(len(x) + decodes))[decodes:]
@@ -156,7 +157,7 @@ def cuobjdump(cubin: bytes, option: str) -> str:
 
 
 def report(compiled: Any) -> dict[str, Any]:
-    ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
+    ttgir, ptx, cubin = (compiled.asm[stage] for stage in ("ttgir", "ptx", "cubin"))
     usage = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", cuobjdump(cubin, "-res-usage")))
     has_wgmma = "wgmma.mma_async" in ptx
     sass = cuobjdump(cubin, "-sass") if has_wgmma else ""
@@ -169,17 +170,26 @@ def report(compiled: Any) -> dict[str, Any]:
         "wgmma_issued": sass.count("HGMMA"),
         "wgmma_waits": sass.count("WARPGROUP.DEPBAR"),
         "tf32": ".tf32" in ptx,
+        "products": sorted(set(re.findall(r"\b((?:wg)?mma)\.\S*m(\d+)n\d+k(\d+)", ptx))),
+        "inputs_to_a_thread": sorted(set(re.findall(r"kWidth = (\d+)", ttgir))),
+        "float_sums": len(re.findall(r"arith\.addf.*\n *tt\.reduce\.return", ttgir)),
+        "fusable": len(re.findall(r"\b(?:add|sub|mul)\.f32", ptx)),
+        "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         "lone_16_bit_accesses": len(re.findall(r"(?:ld|st)\.global(?:\.nc)?\.[bu]16", ptx)),
     }
 
 
-def main(architecture: str, models: str, dtype: str, *only: str) -> None:
+def main(architecture: str, dtype: str, *subjects: str) -> None:
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    ops = GpuOps(torch.device("meta"), getattr(torch, dtype), HARDWARE[architecture])
-    launches = [x for name in models.split(",") for x in launches_of_a_warm_up(ops, MODELS[name])]
-    variants = [variant(x, target) for x in launches if not only or x.kernel.__name__ in only]
-    for _, source, options in {x.key: x for x in variants}.values():
-        print(json.dumps(report(triton.compile(source, target, options))), flush=True)
+    for subject in subjects:
+        name, _, only = subject.partition(":")
+        kind = DeterministicOps if name.startswith("deterministic/") else GpuOps
+        ops = kind(torch.device("meta"), getattr(torch, dtype), HARDWARE[architecture])
+        launches = launches_of_a_warm_up(ops, MODELS[name.removeprefix("deterministic/")])
+        wanted = [x for x in launches if not only or x.kernel.__name__ in only.split(",")]
+        for _, source, options in {y.key: y for y in (variant(x, target) for x in wanted)}.values():
+            described = report(triton.compile(source, target, options))
+            print(json.dumps({"model": name, **described}), flush=True)
 
 
 if __name__ == "__main__":

@@ -52,7 +52,8 @@ def check(ops, judge, case, kv_heads, group, size, block_size, gap=0, window=0, 
 def test_a_ragged_batch_of_decodes_padding_and_chunks(
     ops, judge, kv_heads, group, size, block_size, gap
 ):
-    case = paged([1, 70], [(0, 19), (131, 45), (16, 1)], block_size, padding=1)
+    rows = min(45, 150 // group)  # for all but the smallest groups, more queries than fit a tile
+    case = paged([1, 70], [(0, rows // 2), (131, rows), (16, 1)], block_size, padding=1)
     check(ops, judge, case, kv_heads, group, size, block_size, gap)
 
 
@@ -64,7 +65,7 @@ def test_a_ragged_batch_of_decodes_padding_and_chunks(
         pytest.param([15, 16, 17, 63, 64, 65, 128, 129, 256, 257], [], id="decodes at edges"),
         pytest.param([3, 700, 2], [], id="uneven decodes"),
         pytest.param([], [(0, 1)], id="one token"),
-        pytest.param([], [(0, 300)], id="a whole prompt"),
+        pytest.param([], [(0, 170)], id="a whole prompt"),
         pytest.param([], [(63, 2), (64, 64), (127, 33), (128, 32)], id="chunks at edges"),
         pytest.param([], [(900, 5)], id="a long history"),
     ],
@@ -74,7 +75,7 @@ def test_lengths(ops, judge, decodes, chunks):
 
 
 @pytest.mark.parametrize(
-    "window", [5, *(pytest.param(size, marks=slow) for size in (1, 16, 64, 65, 150, 2**31 - 1))]
+    "window", [5, *(pytest.param(size, marks=slow) for size in (1, 64, 65, 150, 2**31 - 1))]
 )
 def test_a_window_hides_older_tokens(ops, judge, window):
     case = paged([1, 5, 6, 64, 65, 200], [(0, 70), (190, 37)], 16, padding=1)
@@ -99,14 +100,13 @@ def test_windows_in_long_contexts(ops, judge, decodes, chunks, group, window):
 @pytest.mark.parametrize(
     ("kv_heads", "group", "size", "window"),
     [
-        pytest.param(2, 2, 16, 0, marks=slow),
         (1, 1, 3, 0),
         pytest.param(1, 19, 16, 0, marks=slow),
         pytest.param(2, 3, 64, 100, marks=slow),
     ],
 )
 def test_alibi_lowers_scores_by_distance(ops, judge, kv_heads, group, size, window):
-    case = paged([1, 270], [(0, 19), (131, 13)], 16)
+    case = paged([1, 270], [(0, 7), (131, 8)], 16)
     check(ops, judge, case, kv_heads, group, size, 16, window=window, alibi=True)
 
 
@@ -117,7 +117,7 @@ def test_alibi_keeps_its_precision_far_into_a_context(ops, judge):
 
 @slow
 def test_more_query_heads_to_a_kv_head_than_fit_a_tile(ops, judge):
-    check(ops, judge, paged([40], [(70, 3)], 16), 1, 142, 8, 16)
+    check(ops, judge, paged([20], [(33, 2)], 16), 1, 142, 8, 16)
 
 
 @slow

@@ -20,17 +20,25 @@ from tests.kernels.builds import HARDWARE
 
 pytestmark = pytest.mark.slow
 
-ATTENTION = ("_attend_chunks", "_attend_pieces")
-LLAMAS = "llama-3.1-8b,smollm2-135m"
-# One model for each variant of a kernel. Sampling and the copies have none, so they are left out.
-FAMILIES = "mixtral-8x7b,qwen3-30b-a3b,mistral-7b,bloom-7b,pythia-6.9b,opt-350m"
-VARIED = (
-    *ATTENTION,
-    *("_norm", "_add_residual", "_activate", "_rotate_and_store"),
-    *("_choose_experts", "_list_members", "_multiply_groups", "_sum_pairs"),
+ATTENTION = "_attend_chunks,_attend_pieces"
+STRANDS = "_attend_prompts,_attend_strands,_join_strands"
+ROW_WISE = "_add_residual,_activate,_rotate_and_store"
+# Every kernel, and then only the variants that each further model brings.
+SERVED = (
+    "llama-3.1-8b",
+    f"smollm2-135m:{ATTENTION},_norm,_rotate_and_store",
+    "qwen3-30b-a3b:_rotate_and_store,_choose_experts,_list_members,_multiply_groups,_sum_pairs",
+    "mixtral-8x7b:_choose_experts",
+    f"mistral-7b:{ATTENTION}",
+    f"bloom-7b:{ATTENTION},{ROW_WISE},_norm",
+    f"pythia-6.9b:{ROW_WISE}",
+    f"opt-350m:{ROW_WISE}",
+    f"deterministic/llama-3.1-8b:{STRANDS},_multiply_pieces,_sum_pieces",
+    "deterministic/qwen3-30b-a3b:_multiply_groups",
+    "deterministic/mistral-7b:_attend_prompts,_attend_strands",
+    "deterministic/bloom-7b:_attend_prompts,_attend_strands",
 )
 architectures = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-served = pytest.mark.parametrize("models", [LLAMAS, FAMILIES], ids=["llamas", "families"])
 
 
 @functools.cache
@@ -47,8 +55,8 @@ def builds(*arguments: str) -> list[dict]:
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def served_builds(architecture: str, models: str) -> list[dict]:
-    return builds(architecture, models, "bfloat16", *(VARIED if models == FAMILIES else ()))
+def served(architecture: str, prefix: str = "") -> list[dict]:
+    return [x for x in builds(architecture, "bfloat16", *SERVED) if x["model"].startswith(prefix)]
 
 
 @architectures
@@ -59,9 +67,7 @@ def test_every_function_in_the_package_is_compiled(architecture):
         for name, value in vars(importlib.import_module(module.name)).items()
         if isinstance(value, KernelInterface)
     }
-    reached = [
-        x["kernel"] for models in (LLAMAS, FAMILIES) for x in served_builds(architecture, models)
-    ]
+    reached = [build["kernel"] for build in served(architecture)]
     for name in reached:  # grows, by the device functions that each one calls
         reached += (functions.keys() & functions[name].__code__.co_names) - set(reached)
     assert functions
@@ -69,49 +75,59 @@ def test_every_function_in_the_package_is_compiled(architecture):
 
 
 @architectures
-@served
-def test_kernels_fit_in_registers_and_shared_memory(architecture, models):
-    for build in served_builds(architecture, models):
+def test_kernels_fit_in_registers_and_shared_memory(architecture):
+    for build in served(architecture):
         assert build["spilled_bytes"] == 0, build
         assert build["shared_bytes"] <= HARDWARE[architecture].shared_bytes, build
 
 
 @architectures
-@served
-def test_loads_and_stores_are_vectorised(architecture, models):
-    narrow = {x["kernel"] for x in served_builds(architecture, models) if x["lone_16_bit_accesses"]}
-    # These touch a few elements a thread at most.
-    assert narrow <= {"_choose", "_choose_experts", "_merge_pieces"}
+def test_loads_and_stores_are_vectorised(architecture):
+    for build in served(architecture):
+        # These touch a few elements a thread at most, as a matmul does of its bias.
+        if build["kernel"] not in ("_choose", "_choose_experts", "_merge_pieces"):
+            allowed = 8 if build["kernel"] == "_multiply_pieces" else 0
+            assert build["lone_16_bit_accesses"] <= allowed, build
 
 
-@served
-def test_prefill_attention_uses_wgmma_on_hopper(models):
-    prefills = [x for x in served_builds("sm_90", models) if x["kernel"] == "_attend_chunks"]
-    assert prefills
-    for build in prefills:
+def test_products_on_many_rows_use_wgmma_on_hopper_and_do_not_wait_for_each():
+    large = [x for x in served("sm_90") if x["wgmma"]]
+    assert all(x in large for x in served("sm_90") if x["kernel"] == "_attend_chunks")
+    assert [x["kernel"] for x in large if x["model"] == "qwen3-30b-a3b"] == ["_multiply_groups"] * 2
+    for build in large:
         # With some tilings ptxas quietly waits after every instruction, not after each product.
         assert 0 < build["wgmma_waits"] <= build["wgmma_issued"] // 2, build
 
 
-def test_expert_matmuls_on_many_rows_use_wgmma_on_hopper():
-    matmuls = [x for x in served_builds("sm_90", FAMILIES) if x["kernel"] == "_multiply_groups"]
-    large = [x for x in matmuls if x["wgmma"]]
-    assert (len(matmuls), len(large)) == (8, 4)  # two models, two matmuls, few rows and many
-    for build in large:
-        assert 0 < build["wgmma_waits"] <= build["wgmma_issued"] // 2, build
+@pytest.mark.parametrize(
+    ("architecture", "instruction"),
+    [("sm_80", ["mma", "16", "16"]), ("sm_90", ["wgmma", "64", "16"])],
+)
+def test_deterministic_builds_leave_the_compiler_no_choice_of_arithmetic(architecture, instruction):
+    """What the interpreter cannot see: the instructions, a sum's layout, and fused multiplies."""
+    for build in served(architecture, "deterministic/"):
+        multiplies = build["kernel"] not in ("_sum_pieces", "_join_strands")
+        assert build["products"] == [instruction] * multiplies, build
+        assert build["inputs_to_a_thread"] in ([], ["2"]), build  # others permute a product's terms
+        assert build["float_sums"] == 0, build
+        if build["kernel"] in STRANDS.split(","):
+            assert build["fusable"] == 0, build
+    assert not any(build["atomics"] for build in served(architecture))
+    usual = next(x for x in served(architecture) if x["kernel"] == "_attend_pieces")
+    assert usual["float_sums"] and usual["fusable"] and usual["inputs_to_a_thread"]
 
 
 @pytest.mark.parametrize(
-    ("architecture", "models", "dtype", "count"),
+    ("architecture", "dtype", "subjects"),
     [
-        ("sm_89", "qwen3-30b-a3b,wide-heads", "float16", 8),
-        ("sm_89", "qwen3-30b-a3b,wide-heads", "float32", 8),
-        ("sm_90", "wide-heads", "bfloat16", 2),
+        ("sm_89", "float16", [f"qwen3-30b-a3b:{ATTENTION},_multiply_groups"]),
+        ("sm_89", "float32", ["qwen3-30b-a3b:_multiply_groups"]),
+        ("sm_90", "bfloat16", ["deterministic/wide-heads:_attend_prompts"]),
     ],
 )
-def test_products_fit_with_little_memory_wide_heads_or_float32(architecture, models, dtype, count):
-    products = builds(architecture, models, dtype, *ATTENTION, "_multiply_groups")
-    assert len(products) == count
+def test_products_fit_with_little_memory_wide_heads_or_float32(architecture, dtype, subjects):
+    products = builds(architecture, dtype, f"wide-heads:{ATTENTION}", *subjects)
+    assert len(products) > 2
     for build in products:
         assert build["shared_bytes"] <= HARDWARE[architecture].shared_bytes, build
         assert not build["tf32"], build

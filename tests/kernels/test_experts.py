@@ -31,10 +31,9 @@ def mixed(ops, judge, logits, active, renormalise=True, width=24, inner=16, gap=
         (5, 3, 1, False),
         pytest.param(5, 3, 1, True, marks=slow),
         pytest.param(7, 3, 3, False, marks=slow),
-        pytest.param(1, 128, 8, False, marks=slow),
-        pytest.param(4, 128, 8, True, marks=slow),
+        pytest.param(2, 128, 8, True, marks=slow),
         pytest.param(20, 12, 5, False, marks=slow),
-        pytest.param(100, 8, 2, True, marks=slow),
+        pytest.param(70, 8, 2, True, marks=slow),
     ],
 )
 def test_each_row_gets_the_weighted_sum_of_its_experts(

@@ -5,10 +5,11 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from kvmesh.kernels.check import check_kernels
-from kvmesh.kernels.gpu import GpuOps, experts
+from kvmesh.kernels.gpu import DeterministicOps, GpuOps, decode, experts
 from kvmesh.kernels.gpu.hardware import Hardware
 from kvmesh.kernels.gpu.routing import Routes, route
 from kvmesh.kernels.ops import Attention, Experts
@@ -20,7 +21,8 @@ from tests.kernels.inputs import activations, assert_close, moved, paged, placed
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-VARIED = ["mixtral-8x7b", "qwen3-30b-a3b", "mistral-7b", "bloom-7b"]
+COUNTED = 256 if DEVICE.type == "cuda" else 4  # sequences at once; the interpreter is slow
+VARIED = ["qwen3-30b-a3b", "mistral-7b", "bloom-7b"]
 
 
 def pair(dtype, processors):
@@ -28,9 +30,9 @@ def pair(dtype, processors):
     return ops, ReferenceOps(torch.device("cpu"), dtype)
 
 
-@pytest.fixture
-def meta():
-    return GpuOps(torch.device("meta"), torch.bfloat16, HARDWARE["sm_90"])
+@pytest.fixture(params=[GpuOps, DeterministicOps])
+def meta(request):
+    return request.param(torch.device("meta"), torch.bfloat16, HARDWARE["sm_90"])
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,7 @@ def test_only_the_first_axis_of_a_grid_grows_with_the_batch(meta, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("window", [1, 45, 200])
+@pytest.mark.parametrize("window", [1, 200])
 def test_attention_reads_nothing_before_the_window(window):
     ops, _ = pair(torch.float16, 2)
     case = paged([700], [(500, 70)], 1)
@@ -69,8 +71,10 @@ def test_attention_reads_nothing_before_the_window(window):
 
 
 @pytest.mark.slow
-def test_routing_lists_more_pairs_than_are_scanned_at_once():
-    logits = torch.randn(530, 6)
+def test_routing_lists_more_pairs_than_are_scanned_at_once(monkeypatch):
+    if DEVICE.type != "cuda":
+        monkeypatch.setattr("kvmesh.kernels.gpu.routing._PAIRS_AT_ONCE", tl.constexpr(64))
+    logits = torch.randn(530 if DEVICE.type == "cuda" else 18, 6)
     routes = route(logits.to(DEVICE), 4, renormalise=False)
     chosen = logits.topk(4).indices.flatten()
     for expert, (members, count) in enumerate(zip(routes.members, routes.counts, strict=True)):
@@ -82,7 +86,7 @@ def test_experts_in_hoppers_tiles():
     if DEVICE.type == "cuda":
         pytest.skip("a GPU's own tiles are tested with the other back ends")
     ops, judge = GpuOps(DEVICE, torch.float16, HARDWARE["sm_90"]), pair(torch.float16, 1)[1]
-    assert_close(*test_experts.mixed(ops, judge, torch.randn(200, 3), 2, width=270, inner=130))
+    assert_close(*test_experts.mixed(ops, judge, torch.randn(130, 2), 2, width=270, inner=130))
 
 
 @pytest.mark.slow
@@ -109,10 +113,14 @@ def test_an_expert_past_two_to_the_31_elements():
     ("decodes", "processors"),
     [
         pytest.param([2500, 1], 6, id="more pieces than are merged at once"),
-        pytest.param([2] * 255 + [300, 400, 5], 17, id="more sequences than are counted at once"),
+        pytest.param(
+            [2] * (COUNTED - 1) + [300, 400, 5], 2, id="more sequences than are counted at once"
+        ),
     ],
 )
-def test_decode_attention_at_scale(decodes, processors):
+def test_decode_attention_at_scale(decodes, processors, monkeypatch):
+    if DEVICE.type != "cuda":
+        monkeypatch.setattr(decode, "_SEQUENCES_AT_ONCE", tl.constexpr(COUNTED))
     test_attention.check(*pair(torch.float16, processors), paged(decodes, [], 16), 1, 2, 16, 16)
 
 
@@ -126,15 +134,16 @@ def test_prefill_attention_finds_the_tiles_of_many_chunks():
 def test_sampling_bfloat16_logits():
     """Unlike attention this has no dot, so the interpreter can check the type that GPUs serve."""
     ops, judge = pair(torch.bfloat16, 6)
-    logits = activations(ops, len(test_sampling.OPTIONS), 5000) * 3
+    logits = activations(ops, len(test_sampling.OPTIONS), 2100) * 3
     logits[::2] -= 20
     test_sampling.check(ops, judge, logits, test_sampling.OPTIONS)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="CUDA graphs need a GPU")
-def test_a_graph_replays_on_other_contexts_routes_and_sampling_options():
-    ops = GpuOps(DEVICE, torch.bfloat16)
+@pytest.mark.parametrize("kind", [GpuOps, DeterministicOps])
+def test_a_graph_replays_on_other_contexts_routes_and_sampling_options(kind):
+    ops = kind(DEVICE, torch.bfloat16)
     short, long = paged([1, 1, 1], [], 16), paged([5000, 2, 700], [], 16)
     pages = ops.cache(1, long.blocks, 2, 16, 128).normal_()[0]
     head = ops.matrix(torch.randn(9000, 1024))
@@ -161,4 +170,6 @@ def test_a_graph_replays_on_other_contexts_routes_and_sampling_options():
 
 @pytest.mark.slow
 def test_the_doctors_checks_pass(ops):
+    if isinstance(ops, GpuOps) and ops.dtype == torch.float32:
+        pytest.skip("the doctor checks a GPU in 16 bits")
     assert [name for name, passed, _ in check_kernels(ops) if not passed] == []

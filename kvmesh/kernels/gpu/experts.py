@@ -27,22 +27,33 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def tiling(rows_per_expert: float, element_bytes: int, hardware: Hardware) -> Tiling:
-    """One tiling for few rows and one for many, so the smallest and largest steps build both."""
+def tiling(
+    rows_per_expert: float, element_bytes: int, hardware: Hardware, same_bits: bool = False
+) -> Tiling:
+    """One tiling for few rows and one for many, so the smallest and largest steps build both.
+
+    An output is one chain over the inputs in either. For `same_bits`, its links must be alike too.
+    """
     if rows_per_expert <= _FEW_ROWS:
+        if same_bits and hardware.has_wgmma and element_bytes == 2:
+            return Tiling(64, 64, 64, 4, 6)
         # Memory bounds this. Narrow tiles spread even one row's experts over every processor.
         return Tiling(_FEW_ROWS, 32, 256 // element_bytes, 4, 5)
     if element_bytes == 4:  # no tensor cores, so the operands take registers too
         return Tiling(64, 64, 16, 4, 3)
-    if hardware.shared_bytes >= 200 * 1024:
+    if hardware.has_wgmma:
         return Tiling(128, 256, 64, 8, 4)
     return Tiling(128, 128, 32, 4, 5)  # with 4 warps, the registers hold two programs
 
 
-def mix_experts(x: Tensor, router_logits: Tensor, experts: Experts, hardware: Hardware) -> Tensor:
+def mix_experts(
+    x: Tensor, router_logits: Tensor, experts: Experts, hardware: Hardware, same_bits: bool = False
+) -> Tensor:
     rows, width = x.shape
     routes = route(router_logits, experts.active, experts.renormalise)
-    tiles = tiling(rows * experts.active / len(routes.counts), x.element_size(), hardware)
+    tiles = tiling(
+        rows * experts.active / len(routes.counts), x.element_size(), hardware, same_bits
+    )
     inner = _multiply(x, experts.mlp_in.data, routes, tiles, gated=True)
     results = _multiply(inner, experts.mlp_out.data, routes, tiles, gated=False)
     out = x.new_empty(rows, width)

@@ -11,6 +11,11 @@ class Hardware:
     processors: int  # streaming multiprocessors
     shared_bytes: int  # the most shared memory that one program may have
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether tiles of 64 rows or more get other instructions. Only such GPUs have the room."""
+        return self.shared_bytes >= 200 * 1024
+
     @classmethod
     def of(cls, device: torch.device) -> "Hardware":
         if device.type != "cuda":

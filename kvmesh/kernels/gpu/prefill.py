@@ -66,7 +66,7 @@ def attend_chunks(
 
 
 @triton.jit
-def _find_tile(
+def find_tile(
     number: tl.tensor,
     starts: tl.tensor,
     decodes: tl.tensor,
@@ -126,7 +126,7 @@ def _attend_chunks(
     kv_head = tl.program_id(0) % KV_HEADS
     # Backwards, because a chunk's last tiles see the most keys and should not be left to the end.
     number = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
-    sequence, tile = _find_tile(number, starts, decodes, sequences, GROUP, ROWS)
+    sequence, tile = find_tile(number, starts, decodes, sequences, GROUP, ROWS)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     history = tl.load(lengths + sequence) - count

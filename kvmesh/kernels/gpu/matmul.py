@@ -1,0 +1,185 @@
+"""A dense matmul whose bits for a row do not depend on how many rows there are.
+
+The inputs are cut into pieces by the weight's shape alone. An output is the sum, in order, of its
+pieces, and a piece is one chain of tensor-core steps of 16 inputs, however deep a tile is. With few
+rows each piece has a program of its own, and with many, one program adds them up as it goes.
+
+The weight is the product's left side. A tile then has the 64 left rows that Hopper's `wgmma` needs
+even for a single token, so no tiling falls back to `mma`, which need not round alike.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvmesh.kernels.gpu.hardware import Hardware
+
+_OUTPUTS = 64  # of the narrowest tile
+_PROGRAMS = 128  # enough to draw a large GPU's whole bandwidth
+_MOST_PIECES = 8
+_SHORTEST_PIECE = 512
+_DEEPEST_TILE = 128  # every depth divides this
+_ROW_TILES_AT_ONCE = tl.constexpr(8)
+_SUMMED_COLUMNS = 1024
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int
+    warps: int
+    stages: int
+    spread: bool  # whether each piece has its own program
+
+
+def piece_size(outputs: int, inputs: int) -> int:
+    wanted = _PROGRAMS // triton.cdiv(outputs, _OUTPUTS)
+    pieces = max(min(wanted, inputs // _SHORTEST_PIECE, _MOST_PIECES), 1)
+    return triton.cdiv(inputs, pieces * _DEEPEST_TILE) * _DEEPEST_TILE
+
+
+def tilings(weight: Tensor, hardware: Hardware) -> dict[int, Tiling]:
+    """Each tiling of a weight, by the fewest rows that it serves."""
+    outputs, inputs = weight.shape
+    cut = piece_size(outputs, inputs) < inputs
+    if weight.element_size() == 4:  # no tensor cores, so the operands take registers too
+        return {1: Tiling(16, _OUTPUTS, 32, 4, 3, cut), 65: Tiling(64, _OUTPUTS, 16, 4, 3, False)}
+    # Memory bounds the first two, so they keep as many loads in flight as there is room for.
+    few = Tiling(16, _OUTPUTS, 128, 4, 5, cut)
+    some = Tiling(64, _OUTPUTS, 64, 4, 6, cut)
+    many = Tiling(128, 128, 64, 8, 4 if hardware.has_wgmma else 3, cut)
+    if cut:  # the running total takes the registers that a larger tile would need
+        return {1: few, 17: some, 65: many, 257: many._replace(spread=False)}
+    most = Tiling(256, 128, 64, 8, 4, False) if hardware.has_wgmma else many
+    return {1: few, 17: some, 65: many, 513: most}
+
+
+def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, tiles: Tiling) -> Tensor:
+    """x @ weight.T + bias, with the same bits in any of the weight's tilings."""
+    rows, (outputs, inputs) = len(x), weight.shape
+    piece = piece_size(outputs, inputs)
+    pieces = triton.cdiv(inputs, piece)
+    out = x.new_empty(rows, outputs)
+    parts = x.new_empty(rows, pieces, outputs, dtype=torch.float32) if tiles.spread else out
+    programs = triton.cdiv(rows, tiles.rows) * triton.cdiv(outputs, tiles.outputs)
+    _multiply_pieces[programs, pieces if tiles.spread else 1](
+        x,
+        x.stride(0),
+        weight,
+        None if tiles.spread else bias,
+        rows,
+        parts,
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        PIECE=piece,
+        SPREAD=tiles.spread,
+        ROWS=tiles.rows,
+        COLUMNS=tiles.outputs,
+        DEPTH=tiles.depth,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    if tiles.spread:
+        _sum_pieces[rows, triton.cdiv(outputs, _SUMMED_COLUMNS)](
+            parts, bias, out, PIECES=pieces, OUTPUTS=outputs, TILE=_SUMMED_COLUMNS
+        )
+    return out
+
+
+@triton.jit
+def _multiply_piece(
+    weights: tl.tensor,
+    inputs: tl.tensor,
+    is_row: tl.tensor,
+    piece: tl.tensor,
+    INPUTS: tl.constexpr,
+    PIECE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """One piece's sums, from pointers to the first [columns, DEPTH] and [DEPTH, rows] tiles."""
+    sums = tl.full([weights.shape[0], inputs.shape[1]], 0, tl.float32)
+    # With bounds that it does not know, ptxas waits after every `wgmma`.
+    for done in range(0, min(PIECE, INPUTS), DEPTH):
+        first = piece * PIECE + done
+        if INPUTS % (PIECE if INPUTS > PIECE else DEPTH) == 0:
+            weight_tile = tl.load(weights + first)
+            input_tile = tl.load(inputs + first, is_row, 0.0)
+        else:
+            inside = first + tl.arange(0, DEPTH) < INPUTS
+            weight_tile = tl.load(weights + first, inside[None, :], 0.0)
+            input_tile = tl.load(inputs + first, is_row & inside[:, None], 0.0)
+        sums = tl.dot(weight_tile, input_tile, sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _multiply_pieces(
+    x: tl.tensor,
+    stride: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    out: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PIECE: tl.constexpr,
+    SPREAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """out [rows, OUTPUTS] = x [rows, INPUTS] @ weight [OUTPUTS, INPUTS].T + bias, if not None.
+
+    If SPREAD, `out` is [rows, pieces, OUTPUTS], and the grid's second axis names the piece. A
+    program takes COLUMNS of the weight's rows against ROWS of x. Programs go through the weight for
+    a band of row tiles at a time, so that what runs at once shares both operands in the L2 cache.
+    """
+    PIECES: tl.constexpr = (INPUTS + PIECE - 1) // PIECE
+    BAND: tl.constexpr = _ROW_TILES_AT_ONCE * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    first_tile, number = tl.program_id(0) // BAND * _ROW_TILES_AT_ONCE, tl.program_id(0) % BAND
+    height = tl.minimum((rows + ROWS - 1) // ROWS - first_tile, _ROW_TILES_AT_ONCE)
+    row = ((first_tile + number % height) * ROWS + tl.arange(0, ROWS))[None, :]
+    output = (number // height * COLUMNS + tl.arange(0, COLUMNS))[:, None]
+
+    step = tl.arange(0, DEPTH)
+    # Columns past the last repeat it and are not stored, which spares the loop a mask.
+    weights = weight + tl.minimum(output, OUTPUTS - 1).to(tl.int64) * INPUTS + step[None, :]
+    inputs = x + row.to(tl.int64) * stride + step[:, None]
+    if SPREAD or PIECES == 1:
+        total = _multiply_piece(weights, inputs, row < rows, tl.program_id(1), INPUTS, PIECE, DEPTH)
+    else:
+        total = tl.full([COLUMNS, ROWS], 0, tl.float32)
+        for piece in range(PIECES):
+            total += _multiply_piece(weights, inputs, row < rows, piece, INPUTS, PIECE, DEPTH)
+    if bias is not None:
+        # Triton would move a plain addend to the start of a product that is only one tile deep.
+        total = tl.fma(tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32), 1.0, total)
+    place = row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(out + place * OUTPUTS + output, total, (row < rows) & (output < OUTPUTS))
+
+
+@triton.jit
+def _sum_pieces(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    PIECES: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """out [rows, OUTPUTS] = parts [rows, PIECES, OUTPUTS] added in order, and then any bias.
+
+    A program makes TILE columns of one row.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = columns < OUTPUTS
+    total = tl.full([TILE], 0, tl.float32)
+    for piece in tl.static_range(PIECES):
+        total += tl.load(parts + (row * PIECES + piece) * OUTPUTS + columns, inside, 0.0)
+    if bias is not None:
+        total += tl.load(bias + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * OUTPUTS + columns, total, inside)

@@ -1,0 +1,313 @@
+"""Attention in which a query's bits depend on its own context and nothing else.
+
+A context is cut at absolute positions into runs, which are dealt in turn to a fixed number of
+strands. Each strand has its own softmax, and the strands' are joined in order. A decode gives each
+strand a program, so a long context fills the GPU from scratch space that does not grow with it.
+A prompt's program goes through the strands itself.
+
+Both do the same arithmetic: the tiles of keys are the same, the compiler may fuse no multiply and
+add, and every sum is a matrix product, because the order of `tl.sum` follows a tile's layout. A key
+that a query does not see adds an exact zero.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, load_slopes, padded
+from kvmesh.kernels.gpu.hardware import Hardware
+from kvmesh.kernels.gpu.prefill import Tiling, find_tile
+from kvmesh.kernels.ops import Attention, Batch
+
+RUN = 512  # tokens; a multiple of every tile of keys
+STRANDS = 16  # engine/budget.py leaves room for as many
+_PROGRAMS_PER_PROCESSOR = 8
+
+
+def tilings(width: int, element_bytes: int, hardware: Hardware) -> tuple[Tiling, Tiling]:
+    """For decodes and for prompts. They must agree in their keys and their kind of instruction."""
+    if element_bytes == 4:  # no tensor cores, so the operands take registers too
+        return Tiling(16, 16, 4, 3), Tiling(32 if width <= 128 else 16, 16, 4, 3)
+    if hardware.has_wgmma:  # which needs 64 rows, so decodes are padded to as many
+        keys, rows = (64, 128) if width <= 128 else (32, 64)
+        return Tiling(64, keys, 4, 3), Tiling(rows, keys, 8, 3)
+    if width <= 64:
+        return Tiling(16, 32, 4, STAGES), Tiling(128, 32, 8, STAGES)
+    return Tiling(16, 32, 4, STAGES), Tiling(64 if width <= 128 else 32, 32, 8, STAGES)
+
+
+def attend(
+    q: Tensor, pages: Tensor, batch: Batch, attention: Attention, hardware: Hardware
+) -> Tensor:
+    _, _, kv_heads, block_size, size = pages.shape
+    heads, decodes, sequences = q.shape[1] // size, batch.decodes, len(batch.lengths)
+    group, out = heads // kv_heads, q.new_empty(q.shape)
+    few, many = tilings(padded(size), q.element_size(), hardware)
+    tables = (batch.lengths, batch.table_starts, batch.tables)
+    scoring = (attention.scale * LOG2_E.value, attention.slopes)
+    inputs = (q, q.stride(0), pages, pages.stride(0), *tables, *scoring, decodes)
+    sizes = {"SIZE": size, "WIDTH": padded(size), "RUN": RUN, "STRANDS": STRANDS}
+    shared = {**sizes, "WINDOW": attention.window, "enable_fp_fusion": False}
+
+    def options(tiles: Tiling) -> dict[str, int]:
+        shape = {"KV_HEADS": kv_heads, "GROUP": group, "BLOCK": block_size}
+        launch = {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        return {**shared, **shape, **launch, "ROWS": tiles.rows, "KEYS": tiles.keys}
+
+    if decodes:
+        weighted = q.new_empty(decodes, heads, STRANDS, size, dtype=torch.float32)
+        states = (weighted, *(weighted.new_empty(decodes, heads, STRANDS) for _ in range(2)))
+        tasks = decodes * kv_heads * triton.cdiv(group, few.rows) * STRANDS
+        # Odd, so that the strands of one long context do not fall to the same few programs.
+        programs = min(tasks, _PROGRAMS_PER_PROCESSOR * hardware.processors + 1)
+        _attend_strands[(programs,)](*inputs, *states, **options(few))
+        _join_strands[decodes, heads](*states, batch.lengths, out, **shared, num_warps=1)
+    if batch.longest_chunk:
+        tiles = (len(q) - decodes) * group // many.rows + sequences - decodes
+        _attend_prompts[(tiles * kv_heads,)](*inputs, sequences, batch.starts, out, **options(many))
+    return out
+
+
+@triton.jit
+def _nothing_seen(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """Weighted values, top score and sum of weights. With a top of -inf, a fade would be NaN."""
+    top = tl.full([ROWS], -1e30, tl.float32)
+    return tl.full([ROWS, WIDTH], 0, tl.float32), top, tl.full([ROWS], 0, tl.float32)
+
+
+@triton.jit
+def _oldest(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    """The first token that a query sees."""
+    return tl.maximum(position - (WINDOW - 1), 0) if WINDOW else position * 0
+
+
+@triton.jit
+def _first_run(
+    strand: tl.tensor, begin: tl.tensor, RUN: tl.constexpr, STRANDS: tl.constexpr
+) -> tl.tensor:
+    """Where the strand's first run starts, of those that end after `begin`."""
+    return (strand + (begin // RUN + STRANDS - 1 - strand) // STRANDS * STRANDS) * RUN
+
+
+@triton.jit
+def _fold_strand(
+    asking: tl.tuple,
+    slopes: tl.tensor,
+    context: tl.tuple,
+    stretch: tl.tuple,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    RUN: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> tl.tuple:
+    """The softmax over one strand. The arguments are those of `flash.fold_keys`, but for `stretch`.
+
+    That is where the strand's first run starts, then the begin and end of what any query sees.
+    Nothing else is read. Tiles start at multiples of KEYS, and one loop takes all the runs' tiles,
+    so that loads run ahead from one run into the next.
+    """
+    queries, positions, scale = asking
+    keys, values, table = context
+    origin, begin, end = stretch
+    weighted, top, _ = _nothing_seen(queries.shape[0], queries.shape[1])
+    ones = tl.full([KEYS, 16], 1, queries.dtype)
+    masses = tl.full([queries.shape[0], 16], 0, tl.float32)  # in equal columns
+    element = tl.arange(0, queries.shape[1])[None, :]
+    ROUND: tl.constexpr = RUN * STRANDS
+    count = (end - origin) // ROUND * RUN + tl.minimum((end - origin) % ROUND, RUN)
+    for done in range(tl.maximum(begin - origin, 0) // KEYS * KEYS, count, KEYS):
+        token = origin + done // RUN * ROUND + done % RUN + tl.arange(0, KEYS)
+        # Other slots may hold NaN, which a weight of zero would not cancel.
+        held = (token >= begin) & (token < end) if WINDOW else token < end
+        block = tl.load(table + token // BLOCK, held, 0)
+        offset = block.to(tl.int64) * (KV_HEADS * BLOCK * SIZE) + token % BLOCK * SIZE
+        inside = held[:, None] & (element < SIZE)
+        key_tile = tl.load(keys + offset[:, None] + element, inside, 0.0)
+        value_tile = tl.load(values + offset[:, None] + element, inside, 0.0)
+
+        scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee") * scale
+        if slopes is not None:
+            distance = positions.to(tl.float32)[:, None] - token.to(tl.float32)[None, :]
+            scores = tl.fma(-slopes[:, None], distance, scores)
+        seen = token[None, :] <= positions[:, None]
+        if WINDOW:
+            seen &= token[None, :] > positions[:, None] - WINDOW
+        scores = tl.where(seen, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_top[:, None]).to(queries.dtype)
+        fade = tl.exp2(top - new_top)[:, None]
+        masses = tl.dot(weights, ones, masses * fade, input_precision="ieee")
+        weighted = tl.dot(weights, value_tile, weighted * fade, input_precision="ieee")
+        top = new_top
+    return weighted, top, tl.max(masses, 1)
+
+
+@triton.jit
+def _join(total: tl.tuple, strand: tl.tuple) -> tl.tuple:
+    """Two softmaxes as one. If either has seen nothing, the result is exactly the other."""
+    top = tl.maximum(total[1], strand[1])
+    old, new = tl.exp2(total[1] - top), tl.exp2(strand[1] - top)
+    weighted = tl.fma(total[0], old[:, None], strand[0] * new[:, None])
+    return weighted, top, tl.fma(total[2], old, strand[2] * new)
+
+
+@triton.jit
+def _mean(total: tl.tuple) -> tl.tensor:
+    """The usual division is approximate, and a compiler may approximate it in several ways."""
+    return total[0] * tl.div_rn(tl.full(total[2].shape, 1, tl.float32), total[2])[:, None]
+
+
+@triton.jit(do_not_specialize=["decodes"])
+def _attend_strands(
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    pages: tl.tensor,
+    to_values: tl.tensor,
+    lengths: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    scale: tl.tensor,
+    slopes: tl.tensor,
+    decodes: tl.tensor,
+    weighted: tl.tensor,
+    tops: tl.tensor,
+    masses: tl.tensor,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    RUN: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> None:
+    """The softmax of q [decodes, KV_HEADS, GROUP, SIZE] over each strand that holds tokens.
+
+    It goes to `weighted` [decodes, heads, STRANDS, SIZE], and `tops` and `masses` [decodes, heads,
+    STRANDS]. A task is one strand and up to ROWS queries of one KV head. Most are empty in short
+    contexts, so programs take tasks in turn: to skip one costs far less than to launch one.
+    """
+    GROUP_TILES: tl.constexpr = (GROUP + ROWS - 1) // ROWS
+    TILES: tl.constexpr = KV_HEADS * GROUP_TILES
+    for task in range(tl.program_id(0), STRANDS * decodes * TILES, tl.num_programs(0)):
+        strand, sequence = task // TILES // decodes, task // TILES % decodes
+        end = tl.load(lengths + sequence)
+        begin = _oldest(end - 1, WINDOW)
+        origin = _first_run(strand, begin, RUN, STRANDS)
+        if origin < end:
+            kv_head = task % TILES // GROUP_TILES
+            member = task % GROUP_TILES * ROWS + tl.arange(0, ROWS)
+            head, exists = kv_head * GROUP + member, member < GROUP
+            element = tl.arange(0, WIDTH)[None, :]
+            inside = exists[:, None] & (element < SIZE)
+            own = q + tl.cast(sequence, tl.int64) * q_stride + head[:, None] * SIZE + element
+            asking = (tl.load(own, inside, 0.0), tl.full([ROWS], 0, tl.int32) + end - 1, scale)
+            keys = pages + kv_head * (BLOCK * SIZE)
+            context = (keys, keys + to_values, tables + tl.load(table_starts + sequence))
+            tilt = None if slopes is None else load_slopes(slopes, head, exists)
+            stretch = (origin, begin, end)
+            state = _fold_strand(
+                asking, tilt, context, stretch, WINDOW, KV_HEADS, BLOCK, SIZE, KEYS, RUN, STRANDS
+            )
+            result = (tl.cast(sequence, tl.int64) * (KV_HEADS * GROUP) + head) * STRANDS + strand
+            tl.store(weighted + result[:, None] * SIZE + element, state[0], inside)
+            tl.store(tops + result, state[1], exists)
+            tl.store(masses + result, state[2], exists)
+
+
+@triton.jit
+def _join_strands(
+    weighted: tl.tensor,
+    tops: tl.tensor,
+    masses: tl.tensor,
+    lengths: tl.tensor,
+    out: tl.tensor,
+    WINDOW: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> None:
+    """out [decodes, heads, SIZE] from what `_attend_strands` left. A program makes one head."""
+    sequence = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
+    query = sequence * tl.num_programs(1) + tl.program_id(1)
+    end = tl.load(lengths + sequence)
+    begin = _oldest(end - 1, WINDOW)
+    element = tl.arange(0, WIDTH)[None, :]
+    total = _nothing_seen(1, WIDTH)
+    for strand in tl.static_range(STRANDS):  # unrolled and masked, so that the loads overlap
+        result, held = query * STRANDS + strand, _first_run(strand, begin, RUN, STRANDS) < end
+        inside = held[:, None] & (element < SIZE)
+        values = tl.load(weighted + result[:, None] * SIZE + element, inside, 0.0)
+        top, mass = tl.load(tops + result, held, -1e30), tl.load(masses + result, held, 0.0)
+        total = _join(total, (values, top, mass))
+    tl.store(out + query[:, None] * SIZE + element, _mean(total), element < SIZE)
+
+
+@triton.jit(do_not_specialize=["decodes", "sequences"])
+def _attend_prompts(
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    pages: tl.tensor,
+    to_values: tl.tensor,
+    lengths: tl.tensor,
+    table_starts: tl.tensor,
+    tables: tl.tensor,
+    scale: tl.tensor,
+    slopes: tl.tensor,
+    decodes: tl.tensor,
+    sequences: tl.tensor,
+    starts: tl.tensor,
+    out: tl.tensor,
+    WINDOW: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    RUN: tl.constexpr,
+    STRANDS: tl.constexpr,
+) -> None:
+    """Attention of the chunks in q [rows, KV_HEADS, GROUP, SIZE], into `out` of that shape.
+
+    A program takes ROWS queries of one KV head, packed and ordered as in `prefill.py`.
+    """
+    kv_head = tl.program_id(0) % KV_HEADS
+    number = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS
+    sequence, tile = find_tile(number, starts, decodes, sequences, GROUP, ROWS)
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    history = tl.load(lengths + sequence) - count
+    if tile * ROWS >= count * GROUP:
+        return
+
+    query = tile * ROWS + tl.arange(0, ROWS)
+    token, head = query // GROUP, kv_head * GROUP + query % GROUP
+    element = tl.arange(0, WIDTH)[None, :]
+    row, column = (start + token).to(tl.int64)[:, None], head[:, None] * SIZE + element
+    inside = (token < count)[:, None] & (element < SIZE)
+    asking = (tl.load(q + row * q_stride + column, inside, 0.0), history + token, scale)
+    keys = pages + kv_head * (BLOCK * SIZE)
+    context = (keys, keys + to_values, tables + tl.load(table_starts + sequence))
+    if slopes is not None:
+        slopes = load_slopes(slopes, head, token < count)
+
+    begin = _oldest(history + tile * ROWS // GROUP, WINDOW)
+    end = history + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
+    total = _nothing_seen(ROWS, WIDTH)
+    for strand in range(tl.minimum((end + RUN - 1) // RUN, STRANDS)):
+        stretch = (_first_run(strand, begin, RUN, STRANDS), begin, end)
+        if stretch[0] < end:
+            state = _fold_strand(
+                asking, slopes, context, stretch, WINDOW, KV_HEADS, BLOCK, SIZE, KEYS, RUN, STRANDS
+            )
+            total = _join(total, state)
+    tl.store(out + row * (KV_HEADS * GROUP * SIZE) + column, _mean(total), inside)

@@ -1,0 +1,198 @@
+"""`DeterministicOps`: right results, and a row's bits whatever else a step holds.
+
+The interpreter runs these with each kind of GPU's tiles. On a GPU they run at full size.
+"""
+
+import dataclasses
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kvmesh.kernels.gpu import DeterministicOps, GpuOps, matmul, strands
+from kvmesh.kernels.ops import Attention, Batch, Experts, Norm
+from tests.kernels import test_attention
+from tests.kernels.builds import HARDWARE
+from tests.kernels.inputs import (
+    activations,
+    assert_close,
+    ints,
+    moved,
+    paged,
+    placed,
+    poisoned_cache,
+    sampling,
+    write,
+)
+from tests.kernels.launches import recorded_launches
+from tests.kernels.tensor_cores import modelled_tensor_cores
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")]
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+REAL = [pytest.param(f"gpu-{x}", marks=pytest.mark.gpu) for x in ("bfloat16", "float32")]
+# Only float32 results show a change of order outside the products.
+MODELLED = ["sm_90-float16", "sm_80-float32"]
+
+
+@pytest.fixture(params=REAL if ON_GPU else MODELLED)
+def ops(request, monkeypatch):
+    architecture, dtype = request.param.split("-")
+    hardware, cores = None, nullcontext()
+    if not ON_GPU:
+        hardware = dataclasses.replace(HARDWARE[architecture], processors=1)
+        cores = modelled_tensor_cores(hardware.has_wgmma)
+        monkeypatch.setattr(strands, "RUN", 128 if dtype == "float16" else 32)
+        monkeypatch.setattr(strands, "STRANDS", 3)
+    with cores:
+        yield DeterministicOps(DEVICE, getattr(torch, dtype), hardware)
+
+
+def usual(ops):
+    return GpuOps(ops.device, ops.dtype, ops.hardware)
+
+
+def same_bits(a, b):
+    return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+
+def is_invariant(op, *counts):
+    """Whether `op`, given a slice of the rows, gives the last few as it does among the most."""
+    *fewer, most = counts
+    whole = op(slice(most))
+    return all(same_bits(op(slice(most - count, most)), whole[-count:]) for count in fewer)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "biased"),
+    [(40, 1570, True), (8, 1024, False), (130, 40, True)]
+    + [(4096, 14336, False), (6144, 4096, True), (8, 4096, False)] * ON_GPU,
+)
+def test_a_matmul_is_right_and_the_same_in_every_tiling(ops, outputs, inputs, biased):
+    weight = ops.matrix(torch.randn(outputs, inputs) * inputs**-0.5)
+    bias = ops.vector(torch.randn(outputs)) if biased else None
+    counts = list(matmul.tilings(weight.data, ops.hardware))
+    x = placed(ops, activations(ops, counts[-1], inputs), gap=16)
+    assert is_invariant(lambda rows: ops.linear(x[rows], weight, bias), *counts)
+    expected = x[:19].double() @ weight.data.double().T + (bias if biased else 0)
+    assert_close(ops.linear(x[:19], weight, bias), expected.to("cpu", ops.dtype))
+
+
+def test_a_matmul_covers_more_row_tiles_than_run_at_once(ops):
+    x, weight = activations(ops, 170, 16), activations(ops, 70, 16) / 4
+    tiles = matmul.tilings(weight, ops.hardware)[1]
+    actual = matmul.multiply(placed(ops, x), placed(ops, weight), None, tiles)
+    assert_close(actual, (x.float() @ weight.float().T).to(ops.dtype))
+
+
+def experts_are_invariant(ops):
+    stacks = [ops.matrix(torch.randn(shape) / 10) for shape in [(3, 48, 150), (3, 150, 24)]]
+    x, logits = (placed(ops, activations(ops, 30, width)) for width in (150, 3))
+    experts = Experts(*stacks, 2, True)
+    return is_invariant(lambda rows: ops.mix_experts(x[rows], logits[rows], experts), 1, 7, 30)
+
+
+def test_experts_give_the_same_bits_for_few_rows_and_many(ops):
+    assert experts_are_invariant(ops)
+    if not ON_GPU and ops.hardware.has_wgmma:
+        assert not experts_are_invariant(usual(ops))
+
+
+def test_norms_give_the_same_bits_for_few_rows_and_many(ops):
+    x, gains = placed(ops, activations(ops, 17, 3000)), ops.vector(torch.randn(3000))
+    for norm in Norm(gains, 1e-5), Norm(gains, 1e-5, gains, centred=True):
+        assert is_invariant(lambda rows, norm=norm: ops.norm(x[rows], x[rows], norm)[0], 1, 16, 17)
+
+
+@pytest.mark.gpu
+def test_sampling_gives_the_same_bits_for_few_rows_and_many(ops):
+    count, vocabulary = 300, 128_256
+    logits = placed(ops, activations(ops, count, vocabulary))
+    options = moved(ops, sampling([{}] * (count - 1) + [{"top_p": 0.9}]))
+
+    def sample(rows):
+        own = type(options)(*(column[rows] for column in vars(options).values()))
+        return torch.stack([x.float() for x in ops.sample(logits[rows], own)], 1)
+
+    assert is_invariant(sample, 1, count)
+
+
+def test_sampling_cuts_a_row_the_same_way_in_any_batch():
+    """The twin of the test above, whose batch would take the interpreter too long."""
+
+    def cuts(kind):
+        ops = kind(torch.device("meta"), torch.bfloat16, HARDWARE["sm_90"])
+        with recorded_launches() as launches:
+            for rows in (1, 20, 300):
+                ops.sample(ops.empty(rows, 128_256), sampling([{}] * rows))
+        return {launch.grid[1] for launch in launches if len(launch.grid) > 1}
+
+    assert len(cuts(DeterministicOps)) == 1 < len(cuts(GpuOps))
+
+
+def attention_is_invariant(ops, window, alibi):
+    """Rows at the edges of runs, and where strands start again: in chunks, alone and as decodes."""
+    kv_heads, group, size = (2, 4, 128) if ON_GPU else (1, 2, 16)
+    run, wrap = strands.RUN, strands.RUN * strands.STRANDS
+    length = wrap + run // 2 + 9
+    case = paged([], [(0, length)], 16)
+    cache = poisoned_cache(ops, 1, case.blocks, kv_heads, 16, size)
+    write(ops, cache, case.batch.slots, torch.randn(1, 2, length, kv_heads, size))
+    q = placed(ops, activations(ops, length, kv_heads * group * size))
+    slopes = 2 ** -torch.linspace(5, 9, kv_heads * group) if alibi else None
+    attention = moved(ops, Attention(size**-0.5, window, slopes))
+
+    def step(decodes, chunks):
+        spans = [range(p, p + 1) for p in decodes] + [range(*chunk) for chunk in chunks]
+        rows = ints([p for span in spans for p in span])
+        starts = ints([0, *map(len, spans)]).cumsum(0).int()
+        lengths, longest = ints([s.stop for s in spans]), max([0, *map(len, spans[len(decodes) :])])
+        tables = (lengths * 0, case.batch.tables)
+        batch = Batch(rows, rows, rows, starts, lengths, *tables, len(decodes), longest)
+        return rows, ops.attend(q[rows], cache[0], moved(ops, batch), attention)
+
+    _, whole = step([], [(0, length)])
+    steps = [
+        step([length - 1], []),
+        step([0, run - 1, run, 2 * run + 5, wrap], [(run - 3, run + 4), (wrap - 5, length)]),
+    ]
+    return all(same_bits(actual, whole[rows]) for rows, actual in steps)
+
+
+@pytest.mark.parametrize(("runs_seen", "alibi"), [(0, False), (1.3, True)])
+def test_attention_gives_the_same_bits_in_any_chunk_and_as_a_decode(ops, runs_seen, alibi):
+    assert attention_is_invariant(ops, int(runs_seen * strands.RUN), alibi)
+
+
+def test_the_usual_attention_does_not(ops):
+    assert not attention_is_invariant(usual(ops), strands.RUN, False)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "size", "block_size", "runs_seen", "alibi"),
+    [(2, 3, 24, 24, 0, True), (1, 1, 6, 1, 0.1, False), (1, 4, 16, 16, 2.5, False)],
+)
+def test_attention_is_right(ops, judge, kv_heads, group, size, block_size, runs_seen, alibi):
+    wrap, window = strands.RUN * strands.STRANDS, int(runs_seen * strands.RUN)
+    case = paged([wrap + 30], [(0, 1 + 18 // group), (wrap - 1, 2)], block_size, padding=1)
+    test_attention.check(ops, judge, case, kv_heads, group, size, block_size, 16, window, alibi)
+
+
+def test_more_query_heads_to_a_kv_head_than_fit_a_tile(ops, judge):
+    group = strands.tilings(16, ops.dtype.itemsize, ops.hardware)[0].rows + 1
+    test_attention.check(ops, judge, paged([5], [], 16), 1, group, 8, 16)
+
+
+def test_attention_reads_nothing_before_the_window(ops):
+    case = paged([300], [(200, 9)], 1)
+    cache = ops.cache(1, case.blocks, 1, 1, 16).normal_()
+    batch, q = moved(ops, case.batch), placed(ops, activations(ops, 10, 32))
+    cache[:, :, torch.cat([batch.tables[:255], batch.tables[300:456]]).long()] = torch.nan
+    assert ops.attend(q, cache[0], batch, Attention(0.25, 45)).isfinite().all()
+
+
+def test_a_page_past_two_to_the_31_elements(ops, judge):
+    test_attention.test_a_page_past_two_to_the_31_elements(ops, judge)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +57,7 @@ class Loaded:
     runner: Runner
     blocks: int
     fingerprint: str
+    arithmetic: str  # equal on workers that compute the same bits; empty if none is promised
 
 
 def load(setup: Setup, place: Place) -> Loaded:
@@ -69,7 +71,8 @@ def load(setup: Setup, place: Place) -> Loaded:
 
     threads = settings.threads or max(1, machine.cores() // local_ranks)
     torch.set_num_threads(threads)
-    ops = load_ops(settings.kernels, device, getattr(torch, settings.dtype), threads)
+    dtype = getattr(torch, settings.dtype)
+    ops = load_ops(settings.kernels, device, dtype, threads, settings.deterministic)
     source: Source = Dummy(getattr(torch, shape.stored_dtype), device)
     if settings.load_format != "dummy":
         source = Files(Checkpoint.open(setup.model, setup.revision))
@@ -93,7 +96,23 @@ def load(setup: Setup, place: Place) -> Loaded:
         runner.launch(step, lambda layer: None).wait()
     runner.warm_up_transfers()
     described = shape.digest(), sum(checksums.values()) % 2**64, settings.dtype, settings.block_size
-    return Loaded(runner, blocks, hashlib.sha256(repr(described).encode()).hexdigest()[:32])
+    fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    return Loaded(runner, blocks, fingerprint, arithmetic(plan, device, place))
+
+
+def arithmetic(plan: Plan, device: torch.device, place: Place) -> str:
+    settings = plan.settings
+    if settings.kernels == "cpu":
+        own = platform.machine()
+    elif settings.deterministic:
+        from triton import __version__ as version
+
+        own = f"{torch.cuda.get_device_name(device)} triton={version}"
+    else:
+        return ""
+    kinds = set(place.exchange("arithmetic", own))
+    # On unlike devices, the bits would depend on which layers and heads each one has.
+    return f"{own} {settings.dtype} tp={settings.tp}" if len(kinds) == 1 else ""
 
 
 def _device(plan: Plan, local_rank: int, local_ranks: int) -> torch.device:
@@ -126,5 +145,6 @@ def _groups(plan: Plan, place: Place, ops: Ops) -> tuple[TensorGroup, Pipeline |
 
     tp, pp = plan.settings.tp, plan.settings.pp
     stage, tp_rank = divmod(place.rank, tp)
-    tensor_group = TensorGroup(ops, group(f"stage{stage}", tp_rank, tp) if tp > 1 else None)
+    ranks = group(f"stage{stage}", tp_rank, tp) if tp > 1 else None
+    tensor_group = TensorGroup(ops, ranks, plan.settings.deterministic)
     return tensor_group, Pipeline(group(f"part{tp_rank}", stage, pp)) if pp > 1 else None

@@ -36,6 +36,7 @@ class Rank:
         self._progress = self._step = 0
         self._clock = WorkClock()
         self._device = str(loaded.runner.ops.device)
+        self.arithmetic = loaded.arithmetic
         self._runner = runner = loaded.runner
         self._report = report
         device, shard = runner.ops.device, layout.shard(plan.shape, place.rank)

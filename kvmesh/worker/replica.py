@@ -42,6 +42,7 @@ class Replica:
     engine: Engine
     identity: Identity
     blocks: int
+    arithmetic: str
 
     def __init__(
         self,
@@ -166,7 +167,7 @@ class Replica:
         remote = any(stream.own_host for stream in self._sockets)
         place = Place(0, settings.layout.ranks, store, host, on_many_nodes=remote)
         self._rank = rank = Rank(setup, place, self._on_report)
-        self.blocks = rank.blocks
+        self.blocks, self.arithmetic = rank.blocks, rank.arithmetic
         self.identity = Identity(
             setup.worker_id,
             rank.fingerprint,

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import os
-import platform
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -175,9 +174,8 @@ class WorkerService:
             queued_tokens=load.queued_tokens,
             max_running=settings.max_num_seqs,
         )
-        if settings.kernels == "cpu":
-            beat.arithmetic = f"{platform.machine()} {settings.dtype} tp={settings.tp}"
         if self._replica:
+            beat.arithmetic = self._replica.arithmetic
             beat.fingerprint = self._replica.identity.fingerprint
             beat.max_length = self._replica.identity.max_length
             beat.prefill_rate = self._replica.engine.prefill_rate

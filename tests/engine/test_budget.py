@@ -67,6 +67,16 @@ def test_on_a_gpu_auto_means_triton_and_16_bits(plan, monkeypatch):
     assert made.graph_sizes[:4] == [1, 2, 4, 8] and made.graph_sizes[-2:] == [96, 100]
 
 
+def test_deterministic_on_a_gpu_sets_aside_room_for_attention_and_the_gather(plan, monkeypatch):
+    strands = pytest.importorskip("kvmesh.kernels.gpu.strands").STRANDS
+    monkeypatch.setattr(machine, "gpus", lambda: 2)
+    usual, deterministic = (
+        budget(plan(device="auto", tp=2, max_num_seqs=9, deterministic=on), 0, 9 * GIB).working
+        for on in (False, True)
+    )
+    assert deterministic - usual == 9 * 2 * strands * (16 + 2) * 4 + 2 * 4096 * 64 * 2
+
+
 def write(root, files):
     for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Whole models under `--deterministic`, interpreted or on a GPU."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from kvmesh.engine.warm_up import warm_up_steps
 from kvmesh.kernels import load_ops
 from kvmesh.request import Request, SamplingParams
+from kvmesh.settings import EngineSettings
+from kvmesh.worker.loading import arithmetic
 from tests.support import families, tiny
 from tests.support.inline import Inline
 
@@ -84,3 +87,17 @@ def test_no_step_holds_a_host_sync_or_a_cublas_product(tmp_path, monkeypatch, fa
         values = [value for launch in launches for value in (*launch.args, *launch.kwargs.values())]
         assert all(value.is_meta for value in values if isinstance(value, torch.Tensor))
         assert "_attend_strands" in {launch.kernel.fn.__name__ for launch in launches}
+
+
+def test_only_like_gpus_under_deterministic_claim_the_same_arithmetic(monkeypatch):
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: device)
+
+    def claim(gpu, others=(), **changes):
+        settings = {"kernels": "gpu", "dtype": "bfloat16", "deterministic": True, **changes}
+        place = SimpleNamespace(exchange=lambda name, own: [own, *others])
+        return arithmetic(SimpleNamespace(settings=EngineSettings(**settings)), gpu, place)
+
+    claims = {claim("H100"), claim("A100"), claim("H100", tp=2), claim("H100", dtype="float16")}
+    assert len(claims) == 4 and all(claims)
+    assert claim("H100", pp=2) == claim("H100")
+    assert claim("H100", deterministic=False) == claim("H100", ["A100"]) == ""

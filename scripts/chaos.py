@@ -1,0 +1,150 @@
+"""Faults on real processes under load: python -m scripts.chaos [--seed N]
+
+Every answer must equal that of a run with no faults, to the last bit of each logprob. The seed
+fixes the requests and the faults; the moments at which they meet are left to chance.
+"""
+
+import argparse
+import itertools
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support import tiny
+from tests.support.fleet import Post, await_ready, fleet, is_ready, status_of
+from tests.support.processes import scrape, wait_until
+
+CLIENTS = 16
+FAULTS = "SIGKILL", "SIGSTOP", "SIGTERM", "cut cable", "cut links", "lost rank"
+FLAGS = "--kv-blocks", 150, "--max-num-seqs", 6, "--max-num-batched-tokens", 24
+# When to strike a worker, from what its status shows.
+PHASES = {
+    "queueing": lambda status: status.requests_waiting,
+    "working": lambda status: status.requests_running,
+    "any moment": lambda status: True,
+}
+
+
+def make_requests(generator, count):
+    shared = tiny.prompts([100], generator.random())[0]
+    options = [
+        {"temperature": 0},
+        {"top_k": 40, "top_p": 0.9, "min_p": 0.01},
+        {"presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+        {"stop": ["e ", "th", "\n"], "min_tokens": 10},
+        {"n": 3},
+        {"structured_outputs": {"regex": "([a-z]{2,5}[0-9] ){8,30}"}, "ignore_eos": False},
+        {"echo": True},
+    ]
+    for index in range(count):
+        [own] = tiny.prompts([generator.choice([1, 17, 90, 400])], generator.random())
+        yield {
+            "prompt": shared * generator.randrange(2) + own,
+            "max_tokens": generator.choice([12, 40, 120]),
+            "seed": index,
+            "logprobs": 1,
+            "ignore_eos": True,
+            "return_token_ids": True,
+            **options[index % len(options)],
+        }
+
+
+def ask(mesh, body, salt):
+    status, reply = mesh.http("/v1/completions", {**body, "cache_salt": salt})
+    if status != 200:
+        return reply
+    return [[c[name] for name in ("text", "token_ids", "logprobs", "finish_reason")] for c in reply["choices"]]
+
+
+def strike(mesh, post, fault):
+    """Returns once the worker is back."""
+    if fault == "cut links":
+        post.signal(signal.SIGUSR2)
+        time.sleep(0.5)
+    elif fault == "SIGSTOP":
+        post.signal(signal.SIGSTOP)
+        wait_until(lambda: not is_ready(mesh, post))
+        post.signal(signal.SIGCONT)
+    elif fault == "cut cable":
+        post.cable.whole.clear()
+        wait_until(lambda: not is_ready(mesh, post))
+        post.cable.whole.set()
+    elif fault == "lost rank":
+        post.worker.family()[0].kill()
+        post.restart(1)
+    else:
+        post.signal(getattr(signal, fault))
+        post.restart(0 if fault == "SIGTERM" else -signal.SIGKILL)
+    await_ready(mesh, post)
+
+
+def wreak(mesh, posts, generator, count, say):
+    single, staged = posts[::2], posts[1::2]
+    for number in range(count):
+        fault, turn = FAULTS[number % len(FAULTS)], number // len(FAULTS)
+        # Cutting a replica's own connections is losing a rank, so that takes one with a single rank.
+        able = {"lost rank": staged, "cut links": single}.get(fault, posts)
+        role = "prefill" if (number + turn) % 3 == 1 else "decode"
+        post = generator.choice([post for post in able if post.role == role] or able)
+        phase, deadline = generator.choice(list(PHASES)), time.monotonic() + 2
+        while not PHASES[phase](status_of(mesh, post)):
+            phase = phase if time.monotonic() < deadline else "any moment"
+            time.sleep(0.02)
+        say(f"fault {number + 1}: {fault}, on a {post.role} worker, {phase}")
+        strike(mesh, post, fault)
+
+
+def run(model, seed=0, requests=1000, faults=30, kinds=140, say=print):
+    """The count of answers by verdict, and of the router's failovers."""
+    generator = random.Random(seed)
+    bodies = list(make_requests(generator, kinds))
+    layouts = [("decode", 1), ("decode", 2), ("prefill", 1), ("prefill", 2)][: 3 + (faults > 6)]
+    posts = [Post(role, model, *FLAGS, "--pp", pp, "--drain-seconds", 0.2) for role, pp in layouts]
+    with fleet(model, *posts) as mesh, ThreadPoolExecutor(CLIENTS) as pool:
+        expected = list(pool.map(lambda body: ask(mesh, body, "calm"), bodies))
+        assert all(isinstance(answer, list) for answer in expected), expected
+        numbers, calm = itertools.count(), threading.Event()
+
+        def client():
+            verdicts = Counter()
+            while (number := next(numbers)) < requests or not calm.is_set():
+                round, index = divmod(number, kinds)
+                answer = ask(mesh, bodies[index], str(round))
+                verdict = "right" if answer == expected[index] else "wrong"
+                verdicts["failed" if isinstance(answer, dict) else verdict] += 1
+                if verdict != "right":
+                    say(f"request {index} got {str(answer)[:300]}")
+            return verdicts
+
+        clients = [pool.submit(client) for _ in range(CLIENTS)]
+        try:
+            wreak(mesh, posts, generator, faults, say)
+        finally:
+            calm.set()
+        counts = sum((client.result() for client in clients), Counter())
+        mesh.wait_idle()  # every page is free
+        router = scrape(mesh.url + "/metrics")
+        for cause in "lost", "drained":
+            counts[f"failovers ({cause})"] = int(router[f"kvmesh_failovers_total {cause}"])
+        return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name, default in ("seed", 0), ("requests", 1000), ("faults", 30):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        tiny.byte_level_tokenizer().save_pretrained(tiny.save_llama(folder))
+        counts = run(folder, **vars(options), say=lambda line: print(line, flush=True))
+    print(", ".join(f"{name}: {count}" for name, count in counts.items()) + "; every page is free")
+    sys.exit(bool(counts["wrong"] + counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()

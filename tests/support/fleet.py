@@ -1,0 +1,108 @@
+"""Workers that can be harmed and started again, each behind a cable that can be cut."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+
+from kvmesh.v1 import admin_pb2
+from tests.support.processes import START_SECONDS, Worker, free_port, route, wait_until
+
+FAULTY = [sys.executable, "-m", "tests.support.faulty"]
+
+
+class Cable:
+    """A TCP relay on loopback. While it is cut, bytes stop and neither end is told."""
+
+    def __init__(self, port):
+        self.whole = threading.Event()
+        self.whole.set()
+        self._listener = socket.create_server(("127.0.0.1", free_port()))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+
+    def close(self):
+        self.whole.set()
+        with suppress(OSError), self._listener:
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, port):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                threading.Thread(target=self._join, args=(near, port), daemon=True).start()
+
+    def _join(self, near, port):
+        with suppress(OSError), near, socket.create_connection(("127.0.0.1", port)) as far:
+            threading.Thread(target=self._relay, args=(far, near), daemon=True).start()
+            self._relay(near, far)
+
+    def _relay(self, source, sink):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while (data := source.recv(1 << 16)) and self.whole.wait():
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+class Post:
+    """One address, and the worker that now holds it."""
+
+    def __init__(self, role, model, *flags, step_seconds=0):
+        self.role, self.model, self._flags, self._port = role, model, flags, free_port()
+        self._options = {"command": FAULTY, "env": {"STEP_SECONDS": str(step_seconds)}}
+        self.cable = Cable(self._port)
+        self.address = self.cable.address
+        self.start()
+
+    def start(self):
+        self.worker = Worker(self.role, self.model, *self._flags, port=self._port, **self._options)
+
+    def wait_for(self, condition):
+        return self.worker.wait_for(condition)
+
+    def signal(self, number):
+        os.kill(self.worker.popen.pid, number)
+
+    def await_exit(self, code):
+        """With this status, and with all its ranks. Returns its log."""
+        self.worker.exit_code = code
+        with self.worker:
+            self.worker.popen.wait(60)
+            return self.worker.log
+
+    def restart(self, code):
+        log = self.await_exit(code)
+        self.start()
+        return log
+
+    def close(self):
+        self.cable.close()
+        if self.worker.popen.returncode is None:
+            with self.worker:
+                self.signal(signal.SIGCONT)
+
+
+@contextmanager
+def fleet(model, *posts, flags=()):
+    with ExitStack() as stack:
+        for post in posts:
+            stack.callback(post.close)
+        with route(model, *posts, flags=flags) as mesh:
+            yield mesh
+
+
+def status_of(mesh, post):
+    return next(worker for worker in mesh.workers() if worker.address == post.address)
+
+
+def is_ready(mesh, post):
+    status = status_of(mesh, post)
+    return status.state == admin_pb2.WORKER_STATE_READY and status.pid == post.worker.popen.pid
+
+
+def await_ready(mesh, *posts):
+    wait_until(lambda: all(is_ready(mesh, post) for post in posts), START_SECONDS)

@@ -58,7 +58,10 @@ def ask(mesh, body, salt):
     status, reply = mesh.http("/v1/completions", {**body, "cache_salt": salt})
     if status != 200:
         return reply
-    return [[c[name] for name in ("text", "token_ids", "logprobs", "finish_reason")] for c in reply["choices"]]
+    return [
+        [c[name] for name in ("text", "token_ids", "logprobs", "finish_reason")]
+        for c in reply["choices"]
+    ]
 
 
 def strike(mesh, post, fault):
@@ -87,7 +90,7 @@ def wreak(mesh, posts, generator, count, say):
     single, staged = posts[::2], posts[1::2]
     for number in range(count):
         fault, turn = FAULTS[number % len(FAULTS)], number // len(FAULTS)
-        # Cutting a replica's own connections is losing a rank, so that takes one with a single rank.
+        # In a replica of several ranks, cutting every connection would be losing a rank.
         able = {"lost rank": staged, "cut links": single}.get(fault, posts)
         role = "prefill" if (number + turn) % 3 == 1 else "decode"
         post = generator.choice([post for post in able if post.role == role] or able)

@@ -42,6 +42,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: dict[int, Sequence] = {}  # all that hold blocks, oldest first
         self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self._coming: set[bytes] = set()  # names of blocks that running sequences are to fill
         self._turns = itertools.count(1)
 
     def add(self, sequence: Sequence) -> None:
@@ -49,32 +50,24 @@ class Scheduler:
 
     def admit(self) -> list[Sequence]:
         """Give waiting sequences, in order, cached or new blocks for all their known tokens."""
-        admitted = []
+        admitted, deferred = [], []
         while self.waiting and len(self.running) < self.limits.max_sequences:
             sequence = self.waiting[0]
-            size, length = self.limits.block_size, len(sequence.tokens)
-            hits = self.pages.find(self._names(sequence, length))
-            if unscored := sequence.unscored(0, length):  # a cached block gives no logits
-                del hits[unscored.start // size :]
-            whole = len(hits) * size == length
-            if whole and sequence.sampling:  # its last token must run, and not in a shared block
-                hits.pop()
-            needed = -(-length // size) - len(hits)
-            # Leave each running sequence a block to grow into, or the newcomer would soon be out.
-            spare = len(self.running) if sequence.sampling else 0
-            if needed + spare > self.pages.free_beside(hits):
+            if sequence.awaited in self._coming:
+                deferred.append(self.waiting.popleft())
+                continue
+            names = self._names(sequence, len(sequence.tokens))
+            if unscored := sequence.unscored(0, len(sequence.tokens)):  # a hit gives no logits
+                names = names[: unscored.start // self.limits.block_size]
+            hits = self.pages.find(names)
+            # Such as the choices of one request: if most of what it lacks is on its way, it waits.
+            if len(hits) < len(names) and names[(len(hits) + len(names)) // 2] in self._coming:
+                sequence.awaited = names[(len(hits) + len(names)) // 2]
+            elif self._seat(sequence, hits):
+                admitted.append(self.waiting.popleft())
+            else:
                 break
-            self.pages.share(hits)
-            sequence.blocks.extend(hits + self.pages.take(needed))
-            sequence.offered, sequence.computed = len(hits), len(hits) * size
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = sequence.computed
-                self.prompt_tokens += length
-                self.cached_tokens += sequence.computed
-            if sequence.sampling and (whole or sequence.computed >= sequence.fill_end):
-                sequence.fill = False  # nothing that it lacks could be handed off
-            self.running[sequence.key] = self.waiting.popleft()
-            admitted.append(sequence)
+        self.waiting.extendleft(reversed(deferred))
         return admitted
 
     def schedule(self) -> list[Chunk]:
@@ -129,6 +122,29 @@ class Scheduler:
         own = (s for s in (*self.running.values(), *self.waiting) if not (s.fill and s.sampling))
         return sum(max(0, len(sequence.tokens) - sequence.computed - 1) for sequence in own)
 
+    def _seat(self, sequence: Sequence, hits: list[int]) -> bool:
+        size, length = self.limits.block_size, len(sequence.tokens)
+        whole = len(hits) * size == length
+        if whole and sequence.sampling:  # its last token must run, and not in a shared block
+            hits.pop()
+        needed = -(-length // size) - len(hits)
+        # Leave each running sequence a block to grow into, or the newcomer would soon be out.
+        spare = len(self.running) if sequence.sampling else 0
+        if needed + spare > self.pages.free_beside(hits):
+            return False
+        self.pages.share(hits)
+        sequence.blocks.extend(hits + self.pages.take(needed))
+        sequence.offered, sequence.computed = len(hits), len(hits) * size
+        self._coming.update(sequence.names[len(hits) :])
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+            self.prompt_tokens += length
+            self.cached_tokens += sequence.computed
+        if sequence.sampling and (whole or sequence.computed >= sequence.fill_end):
+            sequence.fill = False  # nothing that it lacks could be handed off
+        self.running[sequence.key] = sequence
+        return True
+
     def _names(self, sequence: Sequence, length: int) -> list[bytes]:
         """The names of at least the full blocks among its first `length` tokens."""
         names, size, digest = sequence.names, self.limits.block_size, self.limits.model_digest
@@ -143,6 +159,7 @@ class Scheduler:
         if full > sequence.offered:
             for index, name in enumerate(self._names(sequence, written)[sequence.offered : full]):
                 self.pages.name(sequence.blocks[sequence.offered + index], name)
+                self._coming.discard(name)
             sequence.offered = full
 
     def _runnable(self) -> tuple[list[Sequence], list[Sequence]]:
@@ -200,6 +217,7 @@ class Scheduler:
             self._free(sequence)
 
     def _free(self, sequence: Sequence) -> None:
+        self._coming.difference_update(sequence.names[sequence.offered :])
         self.pages.give_back(sequence.blocks)
         del sequence.blocks[:]
         del self.running[sequence.key]

@@ -19,6 +19,7 @@ class Sequence:
         self.cache_salt = request.cache_salt
         self.blocks = array("i")
         self.names: list[bytes] = []  # of its full blocks, as far as they have been needed
+        self.awaited = b""  # the name of a block that it would rather share than compute
         self.offered = 0  # blocks that came from the prefix cache, or have been offered to it
         self.cached_tokens: int | None = None  # found when it was first admitted
         self.computed = 0  # tokens whose KV is written, or will be by a step in flight

@@ -1,9 +1,7 @@
 """Workers that die, freeze or differ. Each answer must be right, or be an error."""
 
-import json
 import os
 import signal
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -13,7 +11,16 @@ import pytest
 from kvmesh.request import SamplingParams
 from kvmesh.v1 import admin_pb2, worker_pb2, worker_pb2_grpc
 from tests.support import tiny
-from tests.support.processes import Mesh, Process, Worker, free_port, route, serve, wait_until
+from tests.support.processes import (
+    Mesh,
+    Process,
+    Worker,
+    free_port,
+    route,
+    scrape,
+    serve,
+    wait_until,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -69,18 +76,16 @@ def test_a_lost_prefill_worker_costs_only_time(mesh, tiny_judge, fault, during):
     mesh.wait_idle()
 
 
-def test_a_stream_whose_decode_worker_dies_ends_in_an_error_on_both_fronts(mesh):
-    call = mesh.stream(token_ids=SHORT, ignore_eos=True)
-    body = {"prompt": SHORT, "max_tokens": 4000, "ignore_eos": True, "stream": True}
-    with urllib.request.urlopen(mesh.url + "/v1/completions", json.dumps(body).encode()) as reply:
-        next(call)
-        os.kill(mesh.workers("decode")[0].pid, signal.SIGKILL)
-        events = reply.read().decode().split("data: ")
-    assert "was lost" in json.loads(events[-1])["error"]["message"]
-    with pytest.raises(grpc.RpcError) as error:
-        list(call)
-    assert error.value.code() == grpc.StatusCode.UNAVAILABLE
-    assert mesh.http("/health")[0] == mesh.http("/v1/completions", {"prompt": SHORT})[0] == 503
+def test_streams_and_newcomers_wait_for_the_only_decode_worker_to_be_restarted(mesh):
+    sampled = {"temperature": 1, "seed": 3}
+    expected, [worker] = mesh.generate(SHORT, 1000, **sampled)[0], mesh.workers("decode")
+    call = mesh.stream(token_ids=SHORT, max_tokens=1000, ignore_eos=True, **sampled)
+    first = next(call)
+    os.kill(worker.pid, signal.SIGKILL)
+    wait_until(lambda: not mesh.healthy())
+    assert mesh.generate(SHORT, 9, **sampled)[0] == expected[:9]
+    assert [response.token_ids[0] for response in (first, *call)] == expected
+    assert scrape(mesh.url + "/metrics")["kvmesh_failovers_total lost"] == 1
 
 
 def test_when_the_router_dies_workers_free_its_requests_and_it_is_restarted(mesh):

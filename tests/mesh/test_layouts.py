@@ -46,7 +46,7 @@ def test_a_frozen_rank_fails_its_replica_and_hangs_no_request(tiny_model):
     with (
         Worker("prefill", tiny_model) as prefill,
         Worker("decode", tiny_model, "--tp", 2) as decode,
-        route(tiny_model, prefill, decode) as mesh,
+        route(tiny_model, prefill, decode, flags=["--failover-seconds", 1]) as mesh,
     ):
         [rank] = decode.family()
         rank.suspend()
@@ -55,3 +55,4 @@ def test_a_frozen_rank_fails_its_replica_and_hangs_no_request(tiny_model):
         decode.exit_code = decode.popen.wait(30)
         assert decode.exit_code == 1 and "error: rank 1 has been silent" in decode.log
         assert is_gone(rank)
+        assert "rank 0, on cpu, was at step" in decode.log and "(it did not answer)" in decode.log

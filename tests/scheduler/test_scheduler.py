@@ -10,8 +10,8 @@ from kvmesh.scheduler.scheduler import Limits, Scheduler
 from kvmesh.scheduler.sequence import Sequence
 
 
-def sequence(key, length, max_tokens=4, fill=False):
-    prompt = [key * 1000 + i for i in range(length)]
+def sequence(key, length, max_tokens=4, fill=False, shared=0):
+    prompt = [key * 1000 * (i >= shared) + i for i in range(length)]
     return Sequence(
         key, Request("", prompt, SamplingParams(max_tokens) if max_tokens else None), fill
     )
@@ -39,6 +39,7 @@ class World:
     def __init__(self, limits):
         self.scheduler, self.size = Scheduler(limits), limits.block_size
         self.slots, self.sampled, self.flights, self.fills = {}, {}, deque(), {}
+        self.mirror = set()  # as a router would keep it
 
     def slot(self, blocks, position):
         return blocks[position // self.size], position % self.size
@@ -46,7 +47,7 @@ class World:
     def launch(self):
         for admitted in self.scheduler.admit():
             if admitted.fill:
-                self.fills[admitted] = list(admitted.blocks)
+                self.fills[admitted] = list(admitted.blocks), admitted.computed
         if len(self.flights) < self.scheduler.limits.steps_in_flight:
             chunks = self.scheduler.schedule()
             assert sum(c.end - c.start for c in chunks) <= self.scheduler.limits.max_step_tokens
@@ -61,25 +62,44 @@ class World:
     def land(self):
         for chunk, blocks, tokens in self.flights.popleft() if self.flights else ():
             for position, token in enumerate(tokens or [self.sampled[chunk.sequence]], chunk.start):
-                self.slots[self.slot(blocks, position)] = token
-            seen = [self.slots[self.slot(blocks, position)] for position in range(chunk.end)]
+                self.write(blocks, position, token)
+            seen = self.read(blocks, chunk.end)
             self.sampled[chunk.sequence] = token = next_token(seen) if chunk.samples else None
             self.scheduler.commit(chunk, token)
 
     def end_fill(self, generator):
-        ready = [s for s in self.fills if s.sampling or s.done or s.computed == s.fill_end]
+        ready = [
+            s
+            for s in self.fills
+            if s.sampling or s.done or (s.computed == s.fill_end and not s.steps)
+        ]
         if ready:
             filled, succeeded = generator.choice(ready), generator.random() < 0.7
-            blocks = self.fills.pop(filled)
-            for position in range(filled.fill_end if filled.sampling else 0):
-                self.slots[self.slot(blocks, position)] = (
-                    filled.tokens[position] if succeeded else -1
-                )
+            blocks, start = self.fills.pop(filled)
+            for position in range(start, filled.fill_end if filled.sampling else 0):
+                self.write(blocks, position, filled.tokens[position] if succeeded else -1)
+            if not filled.sampling and not filled.done:  # what it sends, cached or not, is right
+                assert self.read(blocks, filled.fill_end) == filled.tokens
             self.scheduler.end_fill(filled, succeeded)
 
+    def write(self, blocks, position, token):
+        block, _ = slot = self.slot(blocks, position)
+        holders = [each for each in self.scheduler.running.values() if block in each.blocks]
+        assert len(holders) == 1 and block not in self.scheduler.pages._names
+        self.slots[slot] = token
+
+    def read(self, blocks, count):
+        return [self.slots[self.slot(blocks, position)] for position in range(count)]
+
     def check_pages(self):
-        held = [block for each in self.scheduler.running.values() for block in each.blocks]
-        assert 0 not in held and len(held) == len(set(held)) == self.scheduler.pages.used
+        pages = self.scheduler.pages
+        held = {block for each in self.scheduler.running.values() for block in each.blocks}
+        assert sorted([*held, *pages._empty, *pages._idle]) == list(range(1, pages.total))
+        self.mirror = {
+            name for name in self.mirror | set(pages.changes) if pages.changes.get(name, True)
+        }
+        pages.changes = {}
+        assert self.mirror == set(pages._blocks)
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -94,15 +114,15 @@ def test_under_random_events_every_request_ends_right_and_no_page_is_lost(seed):
         stages=stages,
         micro_batch_size=pick([None, None, 1, 2]),
         look_ahead=stages == 1 and pick([True, False]),
+        model_digest=pick(["", "cached", "cached", "cached"]),
     )
     world, capacity = World(limits), (limits.blocks - 1) * limits.block_size
     unsent, cancelled = [], set()
     for key in range(12):
         length = generator.randint(1, capacity - 1)
         max_tokens = pick([0, capacity - length, generator.randint(1, capacity - length)])
-        unsent.append(
-            sequence(key, length, max_tokens, not max_tokens or pick([length > 1, False]))
-        )
+        fill, shared = not max_tokens or pick([length > 1, False]), pick([0, 6, capacity, capacity])
+        unsent.append(sequence(key, length, max_tokens, fill, shared))
     everyone = list(unsent)
     for _ in range(50_000):
         action = generator.random()
@@ -123,6 +143,42 @@ def test_under_random_events_every_request_ends_right_and_no_page_is_lost(seed):
         assert each in cancelled or len(each.tokens) == each.length_limit
         for position in range(each.prompt_length, len(each.tokens)):
             assert each.tokens[position] == next_token(each.tokens[:position])
+
+
+def finish(scheduler, *sequences):
+    """The tokens that had to be computed."""
+    computed = 0
+    for each in sequences:
+        scheduler.add(each)
+    while scheduler.admit() or scheduler.running:
+        for chunk in scheduler.schedule():
+            computed += chunk.end - chunk.start
+            scheduler.commit(chunk, 7 if chunk.samples else None)
+    return computed
+
+
+def test_the_least_recently_used_blocks_go_first_and_a_prefix_outlives_its_end():
+    scheduler = Scheduler(Limits(8, 4, 8, 64, model_digest="model"))
+    costs = [finish(scheduler, sequence(key, 13, 1)) for key in (1, 2, 1, 3, 1, 2)]
+    assert costs == [13, 13, 1, 13, 1, 13]
+    assert [finish(scheduler, sequence(*named, 1)) for named in ((4, 17), (2, 13))] == [17, 5]
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once_and_hold_no_one_up():
+    scheduler = Scheduler(Limits(64, 4, 8, 64, model_digest="model"))
+    twins, other = [sequence(key, 21, 1, shared=21) for key in (1, 2, 3)], sequence(4, 9, 1)
+    for each in *twins, other:
+        scheduler.add(each)
+    assert scheduler.admit() == [twins[0], other]
+    assert finish(scheduler) == 21 + 9 + 1 + 1
+
+
+def test_a_prompt_takes_small_chunks_only_while_a_stream_is_live():
+    scheduler = started(Limits(64, 4, 8, 20, live_prompt_tokens=3), sequence(1, 1), sequence(2, 60))
+    first = scheduler.schedule()
+    assert spans(first) == [(1, 0, 1), (2, 0, 19)]
+    scheduler.commit(first[0], 7), scheduler.commit(first[1], None)
+    assert spans(scheduler.schedule()) == [(1, 1, 2), (2, 19, 22)]
 
 
 def test_a_long_prompt_is_chunked_around_live_streams():

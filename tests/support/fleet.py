@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from kvmesh.v1 import admin_pb2
 from tests.support.processes import START_SECONDS, Worker, free_port, route, wait_until
@@ -16,12 +16,13 @@ FAULTY = [sys.executable, "-m", "tests.support.faulty"]
 class Cable:
     """A TCP relay on loopback. While it is cut, bytes stop and neither end is told."""
 
-    def __init__(self, port):
+    def __init__(self, target, host="127.0.0.1", port=None):
         self.whole = threading.Event()
         self.whole.set()
-        self._listener = socket.create_server(("127.0.0.1", free_port()))
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        threading.Thread(target=self._accept, args=(port,), daemon=True).start()
+        self.port = port or free_port()
+        self.address = f"{host}:{self.port}"
+        self._listener = socket.create_server((host, self.port))
+        threading.Thread(target=self._accept, args=(target,), daemon=True).start()
 
     def close(self):
         self.whole.set()
@@ -61,6 +62,9 @@ class Post:
     def start(self):
         self.worker = Worker(self.role, self.model, *self._flags, port=self._port, **self._options)
 
+    def another_cable(self, host, port):
+        return closing(Cable(self._port, host, port))
+
     def wait_for(self, condition):
         return self.worker.wait_for(condition)
 
@@ -68,7 +72,7 @@ class Post:
         os.kill(self.worker.popen.pid, number)
 
     def await_exit(self, code):
-        """With this status, and with all its ranks. Returns its log."""
+        """With this status. Returns its log."""
         self.worker.exit_code = code
         with self.worker:
             self.worker.popen.wait(60)

@@ -7,10 +7,12 @@ from collections import defaultdict
 import pytest
 import torch
 
+from kvmesh.access import Membership
 from kvmesh.decode.importer import Importer
 from kvmesh.fill import Counted, Destination, Fill, LinkRate
 from kvmesh.kernels.reference import ReferenceOps
 from kvmesh.prefill.exporter import Exporter
+from kvmesh.settings import MeshAccess
 from kvmesh.shapes import Layout
 from kvmesh.transfer import carriers, control
 from kvmesh.transfer.options import LinkOptions
@@ -69,12 +71,19 @@ def wire(monkeypatch):
 class End:
     """One rank's cache, with all that sends from it and receives into it."""
 
-    def __init__(self, name, transports, staging_bytes=4096, max_links=4):
+    def __init__(self, name, transports, staging_bytes=4096, max_links=4, token=""):
         self.name, self.news, self.results = name, [], {}
         self.cache = OPS.cache(5, 32, 2, BLOCK, 16).normal_()
         self.pages = FillPages(OPS, self.cache, Layout().shard(SHAPE, 0), self._on_end)
         options = LinkOptions(
-            name, 0, self.pages, transports, max_links, staging_bytes, self.news.append
+            name,
+            0,
+            self.pages,
+            transports,
+            max_links,
+            staging_bytes,
+            self.news.append,
+            Membership(MeshAccess(token)),
         )
         self.exporter, self.importer = Exporter(SHAPE, Layout(), options), Importer(self.pages)
         self.receiver = Receiver("127.0.0.1", options, self.importer.wants)
@@ -243,6 +252,7 @@ def test_the_fallback_gets_the_place_of_a_group_that_one_end_cannot_join(end, mo
         ({"transports": ("grpc",)}, None, "same --transport"),
         ({"transports": ("gloo",)}, "earlier", "this is d, not earlier"),
         ({"transports": ("gloo",), "max_links": 0}, None, "raise --max-links"),
+        ({"transports": ("gloo",), "token": "secret"}, None, "the mesh token is wrong"),
     ],
 )
 def test_a_link_that_is_refused_fails_the_fill_with_the_reason(end, receiver, name, message):

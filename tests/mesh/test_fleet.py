@@ -1,0 +1,258 @@
+"""Three workers that come, go and change roles, and the routers in front of them."""
+
+import itertools
+import json
+import signal
+import socket
+import sys
+import threading
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from types import SimpleNamespace
+
+import grpc
+import pytest
+
+from kvmesh.v1 import admin_pb2, inference_pb2
+from tests.support import tiny
+from tests.support.fleet import Post, await_ready, fleet, status_of
+from tests.support.processes import route, run_kvmesh, scrape, wait_until
+
+pytestmark = pytest.mark.slow
+
+PROMPTS = tiny.prompts([5, 40, 200, 90])
+SAMPLED = {"temperature": 1, "seed": 11, "frequency_penalty": 0.3, "repetition_penalty": 1.1}
+ENDLESS = {"token_ids": [5], "max_tokens": 4000, "ignore_eos": True}
+# A router whose resolver reads the addresses of the name `pool` from a file.
+RESOLVING = """
+import pathlib, socket, sys
+from kvmesh.cli import main
+file, real = pathlib.Path(sys.argv.pop(1)), socket.getaddrinfo
+def resolve(host, *rest, **options):
+    hosts = file.read_text().split() if host == "pool" else [host]
+    return [row for host in hosts for row in real(host, *rest, **options)]
+socket.getaddrinfo = resolve
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def running(tiny_model):
+    flags = "--drain-seconds", 1, "--max-num-seqs", 4
+    roles = "decode", "decode", "prefill"
+    posts = [Post(role, tiny_model, *flags, step_seconds=0.003) for role in roles]
+    with fleet(tiny_model, *posts, flags=["--max-failovers", 1]) as mesh:
+        mesh.posts = posts
+        yield mesh
+
+
+@pytest.fixture
+def mesh(running):
+    await_ready(running, *running.posts)
+    yield running
+    running.wait_idle()
+
+
+@contextmanager
+def under_load(mesh, count=30):
+    """Every answer that is given meanwhile must be the one that was given before."""
+    expected, done = mesh.generate_all(PROMPTS, count, **SAMPLED), threading.Event()
+
+    def client(index):
+        while not done.is_set():
+            assert mesh.generate(PROMPTS[index], count, **SAMPLED) == expected[index]
+
+    with ThreadPoolExecutor(len(PROMPTS)) as pool:
+        clients = [pool.submit(client, index) for index in range(len(PROMPTS))]
+        try:
+            yield
+        finally:
+            done.set()
+    for each in clients:
+        each.result()
+
+
+def generated(mesh, post):
+    return scrape(status_of(mesh, post).metrics_url)["kvmesh_tokens_generated_total"]
+
+
+def failovers(mesh, cause):
+    return scrape(mesh.url + "/metrics")[f"kvmesh_failovers_total {cause}"]
+
+
+def probe(status, route):
+    try:
+        return urllib.request.urlopen(status.metrics_url.replace("/metrics", route)).status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+def test_a_late_router_learns_the_caches_and_hands_off_only_long_prompts(mesh, tiny_model):
+    prompts = tiny.prompts([100] * 6, seed=5)
+    mesh.generate_all(prompts, 1, cache_salt="")
+    wait_until(lambda: all(worker.blocks_cached for worker in mesh.workers()))
+    with route(tiny_model, *mesh.posts, flags=["--remote-prefill-min-tokens", 32]) as late:
+        handoffs = mesh.metric("decode", "handoffs_total")
+        for prompt in prompts:
+            *_, last = late.stream(token_ids=prompt + [7] * 27, max_tokens=1)
+            assert last.usage.cached_tokens == 96
+        assert mesh.metric("decode", "handoffs_total") == handoffs
+        *_, last = late.stream(
+            token_ids=tiny.prompts([2000], seed=6)[0], max_tokens=9, ignore_eos=True
+        )
+        assert min(last.timings.prefill_seconds, last.timings.decode_seconds) >= 0.003
+
+
+def test_roles_change_under_load(mesh):
+    first, second, prefill = mesh.posts
+
+    def set_role(post, role):
+        return run_kvmesh("set-role", post.address, role, "--target", mesh.target)
+
+    pids, failures = [w.pid for w in mesh.workers()], mesh.metric(None, "handoff_failures_total")
+    with under_load(mesh):
+        assert set_role(first, "prefill").returncode == 0
+        assert "the last decode worker" in set_role(second, "prefill").stderr
+        assert "is now a decode worker" in set_role(prefill, "decode").stdout
+        wait_until(lambda: generated(mesh, prefill))
+        wait_until(lambda: scrape(status_of(mesh, first).metrics_url)["kvmesh_kv_sent_bytes_total"])
+        set_role(first, "decode"), set_role(prefill, "prefill")
+    assert [w.pid for w in mesh.workers()] == pids and len(mesh.workers("decode")) == 2
+    assert mesh.metric(None, "handoff_failures_total") == failures
+
+
+def test_workers_join_and_leave_a_dns_name_under_load(mesh, tiny_model, tmp_path):
+    first, second, _ = mesh.posts
+    file, port = tmp_path / "hosts", first.cable.port
+    file.write_text("127.0.0.1")
+    name = SimpleNamespace(role="decode", address=f"pool:{port}", wait_for=first.wait_for)
+    command = [sys.executable, "-c", RESOLVING, file]
+    with second.another_cable("127.0.0.2", port), route(tiny_model, name, command=command) as named:
+        with under_load(named):
+            before = generated(mesh, second)
+            file.write_text("127.0.0.1 127.0.0.2")
+            wait_until(lambda: generated(mesh, second) > before)
+            file.write_text("127.0.0.2")
+            wait_until(lambda: [w.address for w in named.workers()] == [f"127.0.0.2:{port}"])
+        assert failovers(named, "lost") == 0
+
+
+def test_every_worker_is_replaced_in_turn_under_load(mesh):
+    lost = failovers(mesh, "lost")
+    with under_load(mesh, 600):
+        for post in mesh.posts:
+            status = status_of(mesh, post)
+            assert run_kvmesh("drain", status.id, "--target", mesh.target).returncode == 0
+            post.restart(0)
+            await_ready(mesh, post)
+    assert failovers(mesh, "drained") > 0 and failovers(mesh, "lost") == lost
+
+
+def test_a_stuck_step_fails_health_until_it_recovers(mesh):
+    expected = mesh.generate(PROMPTS[0][:1], 20, **SAMPLED)
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(mesh.generate, PROMPTS[0][:1], 20, cache_salt="stick 8", **SAMPLED)
+        stalled = admin_pb2.WORKER_STATE_STALLED
+        [status] = wait_until(lambda: [w for w in mesh.workers() if w.state == stalled])
+        assert probe(status, "/health") == probe(status, "/live") == 503
+        with pytest.raises(grpc.RpcError, match=r"2 worker\(s\) were lost.*stalled"):
+            answer.result()  # it sticks on the other one too
+    await_ready(mesh, *mesh.posts)
+    assert probe(status, "/health") == probe(status, "/live") == 200
+    assert mesh.generate(PROMPTS[0][:1], 20, **SAMPLED) == expected
+
+
+def test_a_stream_never_resumes_on_other_weights_and_ends_in_an_error(mesh, tiny_model, tmp_path):
+    own, foreign = mesh.posts[0], Post("decode", tiny.save_llama(tmp_path, seed=1))
+    flags = "--failover-seconds", 1
+    with closing(foreign), route(tiny_model, own, foreign, flags=flags) as mixed:
+        run_kvmesh("set-role", foreign.address, "prefill", "--target", mixed.target)
+        call = mixed.stream(**ENDLESS)
+        body = {"prompt": [5], "max_tokens": 4000, "ignore_eos": True, "stream": True}
+        with urllib.request.urlopen(
+            mixed.url + "/v1/completions", json.dumps(body).encode()
+        ) as sse:
+            next(call)
+            run_kvmesh("set-role", foreign.address, "decode", "--target", mixed.target)
+            own.cable.whole.clear()
+            events = sse.read().decode().split("data: ")
+        assert "with the same weights" in json.loads(events[-1])["error"]["message"]
+        with pytest.raises(grpc.RpcError) as error:
+            list(call)
+        assert error.value.code() == grpc.StatusCode.UNAVAILABLE
+        assert generated(mixed, foreign) == 0
+        own.cable.whole.set()
+
+
+def test_a_request_that_kills_workers_fails_after_a_bounded_number(mesh):
+    with pytest.raises(grpc.RpcError, match=r"2 worker\(s\) were lost"):
+        mesh.generate([5], 1, cache_salt="kill")
+    for post in mesh.posts[:2]:
+        post.restart(-signal.SIGKILL)
+    assert len(mesh.generate([5], 3)[0]) == 3
+
+
+def test_overload_is_refused_at_once_and_a_router_drains(mesh, tiny_model):
+    flags = "--max-queued-requests", 1, "--max-requests", 6, "--drain-seconds", 4
+    with route(tiny_model, mesh.posts[0], flags=flags) as tight:
+        short = tight.stream(**{**ENDLESS, "max_tokens": 300})
+        next(short)
+        calls = [tight.stream(**ENDLESS) for _ in range(4)]
+        wait_until(lambda: scrape(tight.url + "/metrics")["kvmesh_requests_active"] == 5)
+        with pytest.raises(urllib.error.HTTPError) as refused:
+            urllib.request.urlopen(tight.url + "/v1/completions", b'{"prompt": [5]}')
+        assert (refused.value.code, refused.value.headers["Retry-After"]) == (429, "1")
+        with socket.create_connection(("127.0.0.1", tight.http_port)) as slow:
+            slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
+            wait_until(lambda: "holds 6 requests" in str(tight.http("/v1/completions", {})))
+            with pytest.raises(grpc.RpcError) as error:
+                tight.generate([5], 1)
+            assert error.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+        tight.process.popen.terminate()
+        wait_until(lambda: not tight.healthy())
+        assert "shutting down" in tight.http("/v1/completions", {})[1]["error"]["message"]
+        assert list(short)[-1].finish_reason == inference_pb2.FINISH_REASON_LENGTH
+        for call in calls:
+            with pytest.raises(grpc.RpcError, match="shutting down"):
+                list(call)
+        assert tight.process.popen.wait(20) == 0
+
+
+def test_a_deadline_or_a_frozen_router_frees_the_worker(mesh):
+    with pytest.raises(grpc.RpcError, match="DEADLINE_EXCEEDED"):
+        list(mesh.stub.Generate(inference_pb2.GenerateRequest(**ENDLESS), timeout=0.3))
+    before = mesh.metric("decode", "tokens_generated_total")
+    mesh.wait_idle()
+    assert mesh.metric("decode", "tokens_generated_total") - before < 2000
+    call, urls = mesh.stream(**ENDLESS), [worker.metrics_url for worker in mesh.workers()]
+    next(call)
+    mesh.process.popen.send_signal(signal.SIGSTOP)
+    try:
+        wait_until(lambda: not any(scrape(url)["kvmesh_kv_blocks_used"] for url in urls), 40)
+    finally:
+        mesh.process.popen.send_signal(signal.SIGCONT)
+    wait_until(lambda: failovers(mesh, "lost") and any(w.blocks_used for w in mesh.workers()))
+    call.cancel()
+
+
+def test_a_client_that_does_not_read_stops_costing_and_loses_nothing(mesh, tiny_model):
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    request = inference_pb2.GenerateRequest(
+        **{**ENDLESS, "max_tokens": 1200}, logprobs=20, **SAMPLED
+    )
+    with (
+        route(tiny_model, mesh.posts[0], flags=["--unread-seconds", 12]) as patient,
+        grpc.insecure_channel(patient.target, options) as channel,
+    ):
+        before, stub = generated(mesh, mesh.posts[0]), type(patient.stub)(channel)
+        resting, gone = stub.Generate(request), stub.Generate(request)
+        first, _ = next(resting), next(gone)
+        mesh.wait_idle()
+        assert generated(mesh, mesh.posts[0]) - before < 2 * 1200
+        rest = [response.logprobs for response in itertools.chain([first], resting)]
+        assert rest == [response.logprobs for response in patient.stub.Generate(request)]
+        wait_until(lambda: scrape(patient.url + "/metrics")["kvmesh_requests_active"] == 0, 30)
+        with pytest.raises(grpc.RpcError, match="was not read"):
+            list(gone)

@@ -1,0 +1,45 @@
+import threading
+
+import pytest
+
+from kvmesh.worker.messages import Pulse
+from kvmesh.worker.watchdog import Watchdog, WorkClock
+
+
+def watch(seconds, busy=True, progress=0, work=0, silent=0):
+    watchdog = Watchdog(idle_seconds=4, stall_seconds=60)
+    for tick in range(4 * seconds + 1):
+        pulses = [Pulse(), Pulse(progress * tick, work * tick)]
+        fault = watchdog.tick(busy, pulses, [0, silent * tick])
+    return watchdog.stalled, fault
+
+
+@pytest.mark.parametrize(
+    ("seconds", "state", "expected"),
+    [
+        (99, {"busy": False}, (False, "")),
+        (99, {"progress": 1}, (False, "")),
+        (59, {"work": 0.01}, (False, "")),  # a long layer, on a busy machine
+        (3, {}, (False, "")),
+        (4, {}, (True, "")),
+        (60, {"work": 0.25}, (False, "no rank has finished a layer for 60 s")),
+        (5, {"busy": False, "silent": 1}, (False, "rank 1 has been silent for 4 s")),
+    ],
+)
+def test_slow_is_told_from_stuck(seconds, state, expected):
+    assert watch(seconds, **state) == expected
+
+
+def test_the_clock_counts_its_own_threads_work_and_not_its_waits():
+    clock, readings = WorkClock(), []
+
+    def burn_elsewhere():
+        readings.append(clock.read())
+        sum(range(5_000_000))
+        readings.append(clock.read())
+
+    clock.running = True
+    thread = threading.Thread(target=burn_elsewhere)
+    thread.start(), thread.join()
+    sum(range(5_000_000))
+    assert readings[1] - readings[0] < 0.015 < clock.read() - readings[1]

@@ -1,18 +1,59 @@
 """One log format for every process of a mesh."""
 
+import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import TypeVar
+
+_FORMAT_VARIABLE = "_KVMESH_LOG_FORMAT"
 
 T = TypeVar("T")
 log = logging.getLogger("kvmesh")
 
 
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "process": self._process,
+            "message": record.getMessage(),
+            **getattr(record, "facts", {}),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def choose_format(format: str) -> None:
+    """For this process, and for the ranks that it starts."""
+    os.environ[_FORMAT_VARIABLE] = format
+
+
+def logs_json() -> bool:
+    return os.environ.get(_FORMAT_VARIABLE) == "json"
+
+
+def about(request_id: str, **facts: object) -> dict[str, object]:
+    """As a log call's `extra`, this gives a JSON line more fields."""
+    return {"facts": {"request_id": request_id, **facts}}
+
+
 def log_to_stderr(name: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter(f"%(asctime)s [{name}] %(message)s", "%H:%M:%S"))
+    if logs_json():
+        handler.setFormatter(_Json(name))
+        logging.root.handlers = [handler]  # for libraries' warnings
+        logging.captureWarnings(True)
     log.handlers = [handler]
     log.setLevel(logging.INFO)
     log.propagate = False

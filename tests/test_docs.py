@@ -12,7 +12,7 @@ def test_the_settings_page_is_current():
 
 
 def test_every_metric_is_documented():
-    page = (ROOT / "docs/running.md").read_text()
+    page = (ROOT / "docs/observability.md").read_text()
     documented = {name.removesuffix("_total") for name in re.findall(r"`(kvmesh_\w+)`", page)}
     registries = WorkerMetrics().registry, RouterMetrics().registry
     assert documented == {family.name for registry in registries for family in registry.collect()}

@@ -21,6 +21,7 @@ from kvmesh.cli import (
 from kvmesh.cli.options import command, ignore_service_links
 from kvmesh.cli.supervision import report_error
 from kvmesh.errors import CommandError
+from kvmesh.tracing import flush_traces
 
 app = typer.Typer(
     help="Serve a language model from separate prefill and decode pools.",
@@ -58,6 +59,7 @@ def main() -> NoReturn:
         code = 2
     except (KeyboardInterrupt, typer.Abort):
         code = 130
+    flush_traces()
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)  # a thread may be deep in a kernel, or waiting for a rank that is gone

@@ -6,7 +6,9 @@ from kvmesh.settings import (
     FrontAccess,
     HubSettings,
     MeshAccess,
+    MetricSettings,
     RouterSettings,
+    TelemetrySettings,
     TextSettings,
 )
 
@@ -20,9 +22,11 @@ def router(
     access: FrontAccess,
     mesh_access: MeshAccess,
     drain: DrainSettings,
+    metrics: MetricSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run a router: the gRPC and OpenAI APIs in front of some workers."""
-    begin_service("router")
+    begin_service("router", telemetry)
     from kvmesh.router.main import run_router
 
-    run_router(model, settings, discovery, hub, text, access, mesh_access, drain)
+    run_router(model, settings, discovery, hub, text, access, mesh_access, drain, metrics)

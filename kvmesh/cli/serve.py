@@ -11,7 +11,7 @@ import typer
 from kvmesh.cli.options import Model, PoolSettings, command_line
 from kvmesh.cli.supervision import Child, Signals, stop, supervise
 from kvmesh.errors import Failure, StartupError
-from kvmesh.logs import log, log_to_stderr
+from kvmesh.logs import choose_format, log, log_to_stderr
 from kvmesh.network import dialable, join_address
 from kvmesh.settings import (
     DiscoverySettings,
@@ -21,7 +21,9 @@ from kvmesh.settings import (
     LinkSettings,
     MeshAccess,
     MeshSettings,
+    MetricSettings,
     RouterSettings,
+    TelemetrySettings,
     TextSettings,
     WorkerSettings,
 )
@@ -42,6 +44,8 @@ def serve(
     access: FrontAccess,
     mesh_access: MeshAccess,
     drain: DrainSettings,
+    metrics: MetricSettings,
+    telemetry: TelemetrySettings,
     sample_prompt: SamplePrompt = "",
 ) -> None:
     """Run a whole mesh on this machine, and restart any part of it that dies."""
@@ -50,6 +54,7 @@ def serve(
     from kvmesh.cli.welcome import welcome
     from kvmesh.models.families import describe
 
+    choose_format(telemetry.log_format)
     log_to_stderr("serve")
     if access.tls and sample_prompt:
         raise StartupError("--sample-prompt cannot be sent over TLS; drop it")
@@ -57,6 +62,7 @@ def serve(
     checkpoint = Checkpoint.open(model, hub.revision)
     hub = HubSettings(checkpoint.commit)  # a worker that restarts must get the same weights
     allotments = allot(describe(checkpoint), mesh, pools, links)
+    shared = hub, mesh_access, drain, telemetry
     signals, children = Signals(), list[Child]()
     with ExitStack() as cleanup:
         cleanup.callback(stop, children)
@@ -66,15 +72,13 @@ def serve(
             role, port = allotment.role, _reserve_port(cleanup)
             worker = WorkerSettings(port=port, metrics_port=_reserve_port(cleanup))
             own = worker, allotment.engine, allotment.links
-            command = command_line(role, model, *own, hub, mesh_access, drain)
+            command = command_line(role, model, *own, *shared)
             children.append(Child(f"the {role} worker on port {port}", *command))
             addresses[role].append(join_address(worker.host, port))
         discovery = DiscoverySettings(
             ",".join(addresses["prefill"]), ",".join(addresses["decode"]), wait_for_workers=True
         )
-        command = command_line(
-            "router", model, router, discovery, text, access, hub, mesh_access, drain
-        )
+        command = command_line("router", model, router, discovery, text, access, metrics, *shared)
         children.insert(0, Child("the router", *command))
         if _await_ready(router, access, children, signals.stopping):
             # On a thread, since a long answer must not keep Ctrl-C or a restart waiting.

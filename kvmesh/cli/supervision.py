@@ -9,7 +9,9 @@ import sys
 import threading
 import time
 
-from kvmesh.logs import log, log_to_stderr
+from kvmesh.logs import choose_format, log, log_to_stderr, logs_json
+from kvmesh.settings import TelemetrySettings
+from kvmesh.tracing import export_traces
 
 _SOCKET_VARIABLE = "_KVMESH_SUPERVISOR"
 _FIRST_DELAY, _LONGEST_DELAY, _STEADY_SECONDS = 0.5, 30.0, 60.0
@@ -125,9 +127,10 @@ def _stop(children: list[Child]) -> None:
             child.process.wait(30)
 
 
-def begin_service(name: str) -> None:
-    """Set up logging, and tie this process to `serve` if that started it."""
+def begin_service(name: str, telemetry: TelemetrySettings) -> None:
+    """Set up logs and traces, and tie this process to `serve` if that started it."""
     global _supervisor
+    choose_format(telemetry.log_format)
     log_to_stderr(name)
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # until it serves, nothing needs draining
     if descriptor := os.environ.pop(_SOCKET_VARIABLE, None):
@@ -135,6 +138,7 @@ def begin_service(name: str) -> None:
         _supervisor = socket.socket(fileno=int(descriptor))
         _supervisor.set_inheritable(False)
         threading.Thread(target=_exit_with, args=(_supervisor,), daemon=True).start()
+    export_traces(name, telemetry.otlp_traces_endpoint)
 
 
 def report_error(message: str) -> None:
@@ -142,6 +146,8 @@ def report_error(message: str) -> None:
     message = " ".join(message.split())
     if _supervisor:
         _supervisor.sendall(message.encode())
+    elif logs_json():
+        log.error("%s", message)
     else:
         print(f"error: {message}", file=sys.stderr)
 

@@ -8,6 +8,7 @@ from kvmesh.settings import (
     HubSettings,
     LinkSettings,
     MeshAccess,
+    TelemetrySettings,
     WorkerSettings,
 )
 
@@ -21,8 +22,9 @@ def _command(role: str, purpose: str) -> Callable[..., None]:
         links: LinkSettings,
         access: MeshAccess,
         drain: DrainSettings,
+        telemetry: TelemetrySettings,
     ) -> None:
-        begin_service(role)
+        begin_service(role, telemetry)
         from kvmesh.worker.main import run_worker
 
         run_worker(model, role, hub, engine, links, worker, access, drain)

@@ -5,7 +5,9 @@ import time
 from dataclasses import dataclass, field
 
 from kvmesh.engine.handle import EngineHandle
+from kvmesh.fill import Fill
 from kvmesh.request import Request
+from kvmesh.tracing import Span
 from kvmesh.v1.worker_pb2 import STAGE_COMPUTED, STAGE_COMPUTING, Output
 
 
@@ -14,12 +16,28 @@ class Job:
     handle: EngineHandle
     request: Request
     prefill_address: str
+    span: Span
     key: int = 0
     lease: asyncio.Task[None] | None = None
     filled: asyncio.Event = field(default_factory=asyncio.Event)
     answered: bool = False
+    handoff: Span | None = None
+    _asked: float = 0  # when the hand-off began
     _reached: dict[int, float] = field(default_factory=dict)  # when, by the prefill's stage
     _transfer_seconds: float = 0
+
+    def begin_handoff(self, fill: Fill) -> str:
+        """The traceparent for the prefill worker."""
+        self._asked = time.monotonic()
+        facts = {"prefill_worker": self.prefill_address, "tokens": fill.end - fill.start}
+        self.handoff = Span("handoff", self.span.traceparent, "CLIENT", **facts)
+        return self.handoff.traceparent
+
+    def end_handoff(self, error: str = "") -> float:
+        """The seconds that it took."""
+        if self.handoff:
+            self.handoff.end(error)
+        return time.monotonic() - self._asked
 
     def end_lease(self) -> None:
         """After a success it is left to finish, so that the prefill worker sees one too."""
@@ -40,3 +58,4 @@ class Job:
         output.transfer_seconds = self._transfer_seconds
         computing = now - self._reached.get(STAGE_COMPUTING, now)
         output.prefill_seconds = max(0, computing - self._transfer_seconds)
+        self.span.note("first token")

@@ -22,10 +22,12 @@ CONFIRM_SECONDS = 10.0  # from the last piece sent to its arrival
 async def hold_lease(job: Job, fill: Fill, membership: Membership) -> None:
     """Whatever happens here, the fill ends, and so the request goes on."""
     handle, address, filled, reason = job.handle, job.prefill_address, job.filled, "the lease ended"
+    traceparent = job.begin_handoff(fill)
     try:
         async with membership.dial(address) as channel:
             host = await asyncio.to_thread(own_host_towards, split_address(address)[0])
             call = _call(handle.identity, fill, job.request, host)
+            call.traceparent = traceparent
             await _follow(WorkerStub(channel).Prefill(call, metadata=membership.metadata), job)
         await asyncio.wait_for(filled.wait(), CONFIRM_SECONDS)
     except grpc.aio.AioRpcError as error:

@@ -13,8 +13,10 @@ from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import Admitted, Event
 from kvmesh.errors import InvalidRequest, RequestError, Unavailable, from_grpc_code
 from kvmesh.fill import Fill, FillResult
-from kvmesh.logs import log
+from kvmesh.logs import about, log
+from kvmesh.metrics import WorkerMetrics
 from kvmesh.request import Output, Request, SamplingParams
+from kvmesh.tracing import Span
 from kvmesh.v1 import inference_pb2, worker_pb2
 
 _MESSAGE_BYTES = 20 << 20  # leaves room for the cache's news within gRPC's limit
@@ -28,8 +30,9 @@ _FINISH_REASONS = {
 class Session:
     """Outputs gather in one message until the stream takes it, so a step costs one write."""
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, metrics: WorkerMetrics) -> None:
         self._membership = membership
+        self._metrics = metrics
         self.has_news = asyncio.Event()
         self.silence = 0.0  # seconds since the router was heard
         self.vocabulary = b""  # the router's, for grammars
@@ -46,22 +49,26 @@ class Session:
         return response
 
     def start(self, start: worker_pb2.Start, handle: EngineHandle | None) -> None:
+        span = Span("decode", start.traceparent, request_id=start.request_id)
         try:
             if handle is None:
                 raise Unavailable("this worker is not ready")
             if start.number in self._jobs:
                 raise InvalidRequest(f"request number {start.number} is in use")
-            job = Job(handle, _request(start, self.vocabulary), start.prefill_address)
+            job = Job(handle, _request(start, self.vocabulary), start.prefill_address, span)
             fill = bool(start.prefill_address) and len(start.prompt) > 1
             job.key = handle.add(job.request, partial(self._on_event, start.number, job), fill)
             self._jobs[start.number] = job
         except RequestError as error:
+            span.end(str(error))
             self._fail(start.number, error)
 
     def cancel(self, number: int) -> None:
         if job := self._jobs.pop(number, None):
             job.handle.remove(job.key)
             job.end_lease()
+            job.end_handoff()
+            job.span.end()
 
     def close(self) -> None:
         for number in list(self._jobs):
@@ -75,16 +82,20 @@ class Session:
             self._leases.add(job.lease)
             job.lease.add_done_callback(self._leases.discard)
         elif isinstance(event, FillResult) and event.error:
-            log.warning("hand-off of %s failed, so it runs here: %s", job.request.id, event.error)
+            text = "hand-off of %s failed, so it runs here: %s"
+            log.warning(text, job.request.id, event.error, extra=about(job.request.id))
+            job.end_handoff(event.error)
             job.end_lease()
             job.note_stage(worker_pb2.STAGE_COMPUTING)
         elif isinstance(event, FillResult):
             job.note_filled()
+            self._metrics.handoff_seconds.observe(job.end_handoff())
         elif isinstance(event, Admitted):
             job.note_stage(worker_pb2.STAGE_COMPUTING)
 
     def _on_output(self, number: int, job: Job, output: Output) -> None:
         if output.error:
+            job.span.end(output.error)
             self._fail(number, from_grpc_code(output.error_code, output.error))
             return
         scores = msgspec.msgpack.encode(output.prompt_logprobs) if output.prompt_logprobs else b""

@@ -11,6 +11,7 @@ from kvmesh.fill import Destination, Fill, FillResult
 from kvmesh.network import split_address
 from kvmesh.request import Request
 from kvmesh.shapes import Layout, ModelShape
+from kvmesh.tracing import Span
 from kvmesh.v1.worker_pb2 import (
     STAGE_COMPUTED,
     STAGE_COMPUTING,
@@ -33,18 +34,23 @@ async def prefill(
     request = Request(call.request_id, list(call.tokens), None, call.cache_salt)
     key = handle.add(request, news.put_nowait, fill=True, to=_destination(call, shape))
     stage, event = STAGE_UNSPECIFIED, None
+    span = Span("prefill", call.traceparent, request_id=call.request_id, tokens=len(call.tokens))
     try:
         while not isinstance(event, FillResult):
             if isinstance(event, Fill | Computed):
                 computed = isinstance(event, Computed) or event.cached == event.end
-                stage = max(stage, STAGE_COMPUTED if computed else STAGE_COMPUTING)
+                if (reached := STAGE_COMPUTED if computed else STAGE_COMPUTING) > stage:
+                    stage = reached
+                    span.note("computed" if computed else "admitted")
             yield PrefillResponse(progress=progress(), stage=stage)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_PROGRESS_SECONDS):
                     event = await news.get()
+        span.end(event.error)
         if event.error:
             raise Unavailable(event.error)
     finally:
+        span.end()
         handle.remove(key)
 
 

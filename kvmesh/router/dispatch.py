@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import msgspec
 
 from kvmesh.errors import Overloaded, from_grpc_code
-from kvmesh.logs import log
+from kvmesh.logs import about, log
 from kvmesh.metrics import RouterMetrics
 from kvmesh.request import FinishReason, Receipt, Request, SamplingParams, Token
 from kvmesh.router.assignment import Assigner
@@ -17,6 +17,7 @@ from kvmesh.router.failover import DRAINED, LOST, RETRY_SECONDS, UNREAD, Trail
 from kvmesh.router.member import Member
 from kvmesh.router.placement import Demand, Placement
 from kvmesh.router.pools import Pools
+from kvmesh.router.record import Record, recording
 from kvmesh.settings import RouterSettings
 from kvmesh.v1 import inference_pb2, worker_pb2
 
@@ -39,28 +40,33 @@ class Dispatcher:
         self, request: Request, sampling: SamplingParams, receipt: Receipt, refusable: bool
     ) -> AsyncGenerator[Sampled, None]:
         """Failover is the same request sent again, with the tokens so far marked as output."""
-        trail, began, first = Trail(refusable), time.monotonic(), 0.0
-        while True:
-            placement, demand = await self._assigner.assign(request, sampling, trail)
-            with self._stay(request, trail, placement, demand) as (outputs, computing):
-                output = await self._first_output(outputs)
-                computing.forget_prompt(id(trail))
-                if not trail.tokens and not output.error:
-                    first = time.monotonic()
-                    _fill_in(receipt, output, first - began)
-                while not output.error:
-                    trail.add(output.token_ids)
-                    receipt.decode_seconds = time.monotonic() - first
-                    for sampled in _unpack(output):
-                        yield sampled
-                    if output.finish_reason:
-                        return
-                    output = await outputs.get()  # if the worker falls silent, this is an error
-            await self._survive(request, trail, output)
+        trail, began, first, latest = Trail(refusable), time.monotonic(), 0.0, 0.0
+        with recording(self._metrics, request.id) as record:
+            while True:
+                placement, demand = await self._assigner.assign(request, sampling, trail)
+                with self._stay(request, trail, placement, demand, record) as (outputs, computing):
+                    output = await self._first_output(outputs)
+                    computing.forget_prompt(id(trail))
+                    while not output.error:
+                        now = time.monotonic()
+                        if first:
+                            record.later_output(now - latest, len(output.token_ids))
+                        else:
+                            first = now
+                            _fill_in(receipt, output, first - began)
+                            record.first_output(receipt, len(output.token_ids))
+                        trail.add(output.token_ids)
+                        receipt.decode_seconds, latest = now - first, now
+                        for sampled in _unpack(output):
+                            yield sampled
+                        if output.finish_reason:
+                            return
+                        output = await outputs.get()  # an error, if the worker falls silent
+                await self._survive(request, trail, output, record)
 
     @contextmanager
     def _stay(
-        self, request: Request, trail: Trail, placement: Placement, demand: Demand
+        self, request: Request, trail: Trail, placement: Placement, demand: Demand, record: Record
     ) -> Iterator[tuple[Outputs, Member]]:
         """Its outputs on one decode worker, and the worker that computes its prompt."""
         decode = self._pools.workers[placement.decode]
@@ -68,6 +74,7 @@ class Dispatcher:
         trail.worker, trail.refusable = decode.candidate, False
         start = worker_pb2.Start(
             request_id=request.id,
+            traceparent=record.span.traceparent,
             prompt=request.prompt,
             output=trail.tokens,
             cache_salt=request.cache_salt,
@@ -79,6 +86,7 @@ class Dispatcher:
         computing.expect_prompt(id(trail), uncached)
         for worker in {decode, computing}:
             self._pools.note_placement(worker)
+        record.placed(placement, demand)
         try:
             yield outputs, computing
         finally:
@@ -94,7 +102,9 @@ class Dispatcher:
         except TimeoutError:
             raise Overloaded(f"no token came in {seconds:g} s; retry later") from None
 
-    async def _survive(self, request: Request, trail: Trail, output: worker_pb2.Output) -> None:
+    async def _survive(
+        self, request: Request, trail: Trail, output: worker_pb2.Output, record: Record
+    ) -> None:
         """Raise unless the request can go on."""
         cause = output.error_code
         if cause == "UNAVAILABLE":  # it began to drain, and its heartbeat is on the way
@@ -104,8 +114,9 @@ class Dispatcher:
         elif cause not in (DRAINED, UNREAD):
             raise from_grpc_code(cause, output.error)
         if cause in (LOST, DRAINED) and not self._pools.closed:
-            log.info("request %s moves on after %d tokens", request.id, len(trail.tokens))
-            self._metrics.failovers.labels(cause).inc()
+            text = "request %s moves on after %d tokens"
+            log.info(text, request.id, len(trail.tokens), extra=about(request.id))
+            record.moved(cause)
 
 
 def _fill_in(receipt: Receipt, output: worker_pb2.Output, waited: float) -> None:

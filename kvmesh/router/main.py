@@ -17,10 +17,12 @@ from kvmesh.network import is_loopback, join_address, listen
 from kvmesh.router.admin_front import AdminFront
 from kvmesh.router.gate import Gate
 from kvmesh.router.gate_fronts import GrpcGate, HttpGate
+from kvmesh.router.gauges import export_gauges
 from kvmesh.router.generation import Generator
 from kvmesh.router.grpc_front import GrpcFront
 from kvmesh.router.openai_front import create_app
 from kvmesh.router.pools import Pools
+from kvmesh.router.record_fronts import GrpcRecords, HttpRecords
 from kvmesh.serving import GrpcServer, Lifetime, wait_for
 from kvmesh.settings import (
     DiscoverySettings,
@@ -28,6 +30,7 @@ from kvmesh.settings import (
     FrontAccess,
     HubSettings,
     MeshAccess,
+    MetricSettings,
     RouterSettings,
     TextSettings,
 )
@@ -53,6 +56,7 @@ def run_router(
     access: FrontAccess,
     mesh_access: MeshAccess,
     drain: DrainSettings,
+    metrics: MetricSettings,
 ) -> None:
     roles, gate, membership = discovery.roles(), Gate(access, settings), Membership(mesh_access)
     credentials = None
@@ -70,7 +74,9 @@ def run_router(
     pools = Pools(shape.digest(), membership, discovery.wait_for_workers, settings.failover_seconds)
 
     async def serve() -> None:
-        router = _Router(Generator(model, pools, settings), gate, settings, access, credentials)
+        generator = Generator(model, pools, settings)
+        export_gauges(generator.metrics, pools, metrics)
+        router = _Router(generator, gate, settings, access, credentials)
         await router.run(roles, drain.drain_seconds)
 
     uvloop.new_event_loop().run_until_complete(serve())  # the process then exits, tasks and all
@@ -89,12 +95,13 @@ class _Router:
         host, metrics = settings.host, generator.metrics
         self._listener = listen(host, settings.http_port, "--http-port")
         services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
-        self._grpc = GrpcServer(services, [GrpcGate(gate, metrics)])
+        self._grpc = GrpcServer(services, [GrpcRecords(metrics), GrpcGate(gate, metrics)])
         self._grpc.listen(host, settings.grpc_port, "--grpc-port", credentials)
         add_InferenceServicer_to_server(GrpcFront(generator), self._grpc.server)
         add_AdminServicer_to_server(AdminFront(self._pools, self._lifetime), self._grpc.server)
         config = uvicorn.Config(
-            HttpGate(create_app(generator), gate, metrics),
+            HttpRecords(HttpGate(create_app(generator), gate, metrics), metrics),
+            log_config=None,  # its warnings take our format
             log_level="warning",
             lifespan="off",
             ws="none",

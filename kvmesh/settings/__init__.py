@@ -11,6 +11,7 @@ from kvmesh.settings.services import (
     RouterSettings,
     WorkerSettings,
 )
+from kvmesh.settings.telemetry import MetricSettings, TelemetrySettings
 from kvmesh.settings.text import HubSettings, TextSettings
 
 __all__ = [
@@ -25,9 +26,11 @@ __all__ = [
     "LinkSettings",
     "MeshAccess",
     "MeshSettings",
+    "MetricSettings",
     "RouterSettings",
     "Rule",
     "Settings",
+    "TelemetrySettings",
     "TextSettings",
     "WorkerSettings",
     "check_value",

@@ -28,7 +28,7 @@ class SessionRequest(_message.Message):
     def __init__(self, starts: _Optional[_Iterable[_Union[Start, _Mapping]]] = ..., cancels: _Optional[_Iterable[int]] = ..., vocabulary: _Optional[bytes] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("number", "request_id", "prompt", "cache_salt", "prefill_address", "sampling", "output")
+    __slots__ = ("number", "request_id", "prompt", "cache_salt", "prefill_address", "sampling", "output", "traceparent")
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -36,6 +36,7 @@ class Start(_message.Message):
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     number: int
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -43,7 +44,8 @@ class Start(_message.Message):
     prefill_address: str
     sampling: bytes
     output: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, number: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., sampling: _Optional[bytes] = ..., output: _Optional[_Iterable[int]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, number: _Optional[int] = ..., request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., prefill_address: _Optional[str] = ..., sampling: _Optional[bytes] = ..., output: _Optional[_Iterable[int]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
     __slots__ = ("outputs", "heartbeat", "stored", "evicted")
@@ -140,7 +142,7 @@ class LeaveResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class PrefillRequest(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "tokens", "cache_salt", "worker_id", "fill", "tp", "pp", "link_addresses", "start")
+    __slots__ = ("request_id", "fingerprint", "tokens", "cache_salt", "worker_id", "fill", "tp", "pp", "link_addresses", "start", "traceparent")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +153,7 @@ class PrefillRequest(_message.Message):
     PP_FIELD_NUMBER: _ClassVar[int]
     LINK_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -161,7 +164,8 @@ class PrefillRequest(_message.Message):
     pp: int
     link_addresses: _containers.RepeatedScalarFieldContainer[str]
     start: int
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., worker_id: _Optional[str] = ..., fill: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., link_addresses: _Optional[_Iterable[str]] = ..., start: _Optional[int] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., worker_id: _Optional[str] = ..., fill: _Optional[int] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., link_addresses: _Optional[_Iterable[str]] = ..., start: _Optional[int] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class PrefillResponse(_message.Message):
     __slots__ = ("progress", "stage")

@@ -26,6 +26,7 @@ from kvmesh.v1 import admin_pb2
 from kvmesh.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 from kvmesh.worker import launch
 from kvmesh.worker.follower import follow
+from kvmesh.worker.gauges import export_gauges
 from kvmesh.worker.messages import Setup
 from kvmesh.worker.probes import serve_probes
 from kvmesh.worker.replica import Replica
@@ -80,20 +81,17 @@ async def _serve(
     membership = Membership(setup.access)
     server = GrpcServer(["kvmesh.v1.Worker"], [MembersOnly(membership)])
     server.listen(host, port, "--port", membership.as_server)
-    service = WorkerService(setup, membership, lifetime)
+    service = WorkerService(setup, membership, lifetime, metrics)
+    export_gauges(metrics, service, setup.plan.settings.max_num_seqs)
     service.metrics_port = serve_probes(
         host, settings.metrics_port, metrics.registry, service.state
     )
-    metrics.running.set_function(lambda: service.load.running)
-    metrics.waiting.set_function(lambda: service.load.waiting)
-    metrics.blocks_used.set_function(lambda: service.load.blocks_used)
     add_WorkerServicer_to_server(service, server.server)
     await server.start()
     replica: Replica | None = None
 
     def become_ready() -> None:
         assert replica
-        metrics.blocks_total.set(replica.blocks)
         service.become_ready(replica)
         url = f"http://{join_address(dialable(host), service.metrics_port)}/metrics"
         log.info("%s is ready on %s; metrics at %s", setup.worker_id, join_address(host, port), url)

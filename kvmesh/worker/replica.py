@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from kvmesh.engine.commands import Command
+from kvmesh.engine.commands import Command, Step
 from kvmesh.engine.loop import Engine, Event, Ranks
 from kvmesh.engine.packing import Packer
 from kvmesh.errors import Failure, StartupError, first_line
@@ -196,6 +196,9 @@ class Replica:
         for stream in self._sockets:
             stream.send(command)
         self._rank.execute(command)
+        if isinstance(command, Step):
+            self._metrics.batch_sequences.observe(command.shape.sequences)
+            self._metrics.batch_tokens.observe(command.shape.rows)
 
     def _on_report(self, report: FromRank) -> None:
         if isinstance(report, Counted):

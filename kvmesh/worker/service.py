@@ -15,6 +15,7 @@ from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import CacheChanges, Event, Load
 from kvmesh.errors import RequestError, Unavailable
 from kvmesh.logs import log
+from kvmesh.metrics import WorkerMetrics
 from kvmesh.prefill.service import prefill
 from kvmesh.serving import Lifetime, errors_as_status, refusal, wait_for
 from kvmesh.v1 import admin_pb2, worker_pb2
@@ -42,13 +43,16 @@ class MembersOnly(grpc.aio.ServerInterceptor):
 
 
 class WorkerService:
-    def __init__(self, setup: Setup, membership: Membership, lifetime: Lifetime) -> None:
+    def __init__(
+        self, setup: Setup, membership: Membership, lifetime: Lifetime, metrics: WorkerMetrics
+    ) -> None:
         self.metrics_port = 0
+        self._metrics = metrics
         self._membership = membership
         self._lifetime = lifetime
         self._draining = False
         self._setup = setup
-        self._role = admin_pb2.ROLE_PREFILL if setup.role == "prefill" else admin_pb2.ROLE_DECODE
+        self.role = admin_pb2.ROLE_PREFILL if setup.role == "prefill" else admin_pb2.ROLE_DECODE
         self._mirror = CacheMirror()
         self._digest = setup.plan.shape.digest()
         self._replica: Replica | None = None
@@ -68,6 +72,10 @@ class WorkerService:
     def load(self) -> Load:
         return self._handle.engine.load if self._handle else Load()
 
+    @property
+    def blocks(self) -> int:
+        return self._replica.blocks if self._replica else 0
+
     def state(self) -> admin_pb2.WorkerState:
         if self._replica and self._replica.stalled:
             return admin_pb2.WORKER_STATE_STALLED
@@ -86,7 +94,7 @@ class WorkerService:
     async def Session(
         self, requests: AsyncIterator[worker_pb2.SessionRequest], context: grpc.aio.ServicerContext
     ) -> None:
-        session = RouterSession(self._membership)
+        session = RouterSession(self._membership, self._metrics)
         reader = asyncio.create_task(self._read(requests, session))
         beat_due = 0.0
         cleanup = contextlib.ExitStack()
@@ -132,7 +140,7 @@ class WorkerService:
     async def Assign(
         self, call: worker_pb2.AssignRequest, context: grpc.aio.ServicerContext
     ) -> worker_pb2.AssignResponse:
-        self._role = call.role
+        self.role = call.role
         log.info(
             "its role is now %s", "prefill" if call.role == admin_pb2.ROLE_PREFILL else "decode"
         )
@@ -153,11 +161,11 @@ class WorkerService:
         setup, settings, load = self._setup, self._setup.plan.settings, self.load
         status = admin_pb2.WorkerStatus(
             id=setup.worker_id,
-            role=self._role,
+            role=self.role,
             state=self.state(),
             pid=os.getpid(),
             blocks_used=load.blocks_used,
-            blocks_total=self._replica.blocks if self._replica else 0,
+            blocks_total=self.blocks,
             requests_running=load.running,
             requests_waiting=load.waiting,
             tp=settings.tp,

@@ -1,0 +1,65 @@
+"""A Hugging Face Hub on loopback, with one gated model whose weights come when the test says."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee00" * 5
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder, token):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        self.token, url = token, f"http://127.0.0.1:{self.server_port}"
+        self.env = {"HF_ENDPOINT": url, "HF_HUB_DOWNLOAD_TIMEOUT": "200"}
+        self.downloads, self.release = [], threading.Event()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def server_close(self):
+        self.release.set()
+        self.shutdown()
+        super().server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        name = path.rpartition("/")[2]
+        if self.headers["Authorization"] != f"Bearer {hub.token}":
+            self._reply(401, b"", "GatedRepo")
+        elif "/tree/" in path:
+            tree = [
+                {"type": "file", "path": name, "size": len(data), "oid": _etag(data)}
+                for name, data in hub.files.items()
+            ]
+            self._reply(200, json.dumps(tree).encode())
+        elif path.startswith("/api/"):
+            files = [{"rfilename": name} for name in hub.files]
+            self._reply(200, json.dumps({"id": "m", "sha": COMMIT, "siblings": files}).encode())
+        elif name in hub.files:
+            if self.command == "GET" and name.endswith(".safetensors"):
+                hub.downloads.append(name)
+                hub.release.wait(200)
+            self._reply(200, hub.files[name])
+        else:
+            self._reply(404, b"", "EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *arguments):
+        pass
+
+    def _reply(self, status, body, error=""):
+        self.send_response(status)
+        headers = {"Content-Length": len(body), "ETag": _etag(body), "X-Repo-Commit": COMMIT}
+        for name, value in (headers | {"X-Error-Code": error}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _etag(data):
+    return hashlib.sha1(data).hexdigest()

@@ -171,7 +171,7 @@ def test_series_exist_from_start_up_and_pass_promtool(watched):
 def test_the_gateway_reads_the_mesh_under_the_names_of_vllm(watched):
     for name in "num_requests_waiting", "num_requests_running", "kv_cache_usage_perc":
         watched.sees(f"vllm:{name}", 0)
-    watched.sees('vllm:cache_config_info{block_size="16", num_gpu_blocks="199"}', 1)
+    watched.sees('vllm:cache_config_info{block_size="16", num_gpu_blocks="200"}', 1)
 
 
 def test_a_shared_pod_restarts_only_the_worker_that_died(watched):

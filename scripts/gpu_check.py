@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
 SITE = WHEELS / "site"
 LIMIT_SECONDS = 450
+REHEARSAL_SECONDS = 1800  # the interpreter is slow, and with few cores the checks take turns
 BENCHMARK_SECONDS = 110
 # Too large to carry, or not used on a GPU.
 ASSUMED = (
@@ -43,6 +44,7 @@ CHECKS = {
     "kernels in bf16": ("tests/kernels", "-k", "not (-float16 or -float32 or test_deterministic)"),
     "same bits": ("tests/kernels/test_deterministic.py", "tests/engine/test_same_bits.py"),
     "graph replay": ("tests/engine/test_gpu_steps.py",),
+    "penalties and scores": ("tests/engine/test_adjusting.py", "tests/engine/test_scoring.py"),
     "model families": ("tests/models/test_families.py",),
     "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),
     "TP, PP and a killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
@@ -97,6 +99,8 @@ def install_missing() -> None:
 def run(name: str, arguments: tuple[str, ...], deadline: float) -> Row:
     path = os.pathsep.join(filter(None, [str(ROOT), str(SITE), os.environ.get("PYTHONPATH")]))
     environment, began = {**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}, time.monotonic()
+    if began >= deadline:
+        return Row(name, "NOT RUN", 0, "the checks before it used up the time")
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments],
@@ -107,7 +111,7 @@ def run(name: str, arguments: tuple[str, ...], deadline: float) -> Row:
             start_new_session=True,
         )
         try:
-            verdict = "FAILED" if process.wait(max(1, deadline - began)) else "passed"
+            verdict = "FAILED" if process.wait(deadline - began) else "passed"
         except subprocess.TimeoutExpired:
             verdict = "TIMED OUT"
             process.send_signal(signal.SIGINT)  # a test then stops the workers that it started
@@ -133,7 +137,7 @@ def main() -> None:
     if options.fetch_wheels:
         fetch_wheels(options.fetch_wheels)
         return
-    deadline = time.monotonic() + LIMIT_SECONDS
+    deadline = time.monotonic() + (REHEARSAL_SECONDS if options.rehearse else LIMIT_SECONDS)
     probe = [sys.executable, "-c", "import sys, torch; sys.exit(not torch.cuda.is_available())"]
     if not options.rehearse and subprocess.run(probe, capture_output=True).returncode:
         sys.exit(f"error: {sys.executable} has no torch that finds a GPU; name one with PYTHON=")

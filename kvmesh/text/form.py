@@ -13,7 +13,6 @@ from kvmesh.text.limits import at_most
 from kvmesh.text.model import TextModel
 from kvmesh.text.turn import CALL, CALL_END, THINK, THINK_END, CallFormat, Syntax
 
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
 _ANY = "(?s:.*)"
 
 
@@ -60,11 +59,13 @@ class Form:
 
 
 def chat_form(model: TextModel, chat: Chat, prompt: str, structure: Structure | None) -> Form:
-    tools = chat.callable
+    tools, template = chat.callable, model.needs_tokenizer("a chat").template
+    untaught = chat.must_call and not template.shows_tools  # it would repeat its call for ever
     syntax = Syntax(
         call_format=_call_format(model, chat) if tools else None,
         tools=frozenset(tool.name for tool in tools),
-        one_call=not chat.parallel_tool_calls or chat.tool_name is not None,
+        one_call=not chat.parallel_tool_calls or chat.tool_name is not None or untaught,
+        only_calls=chat.must_call,
     )
     if chat.must_call or (tools and structure) or any(tool.strict for tool in tools):
         held = grammar.from_lark(model, _tool_grammar(model, chat, syntax, structure), "tools")
@@ -75,16 +76,10 @@ def chat_form(model: TextModel, chat: Chat, prompt: str, structure: Structure | 
         # The grammar holds from the first token, which leaves no room to reason.
         form = Form(held, syntax if tools else None)
         return replace(form, suffix=f"\n{THINK_END}\n\n") if opened else form
-    if _splits_reasoning(model):
+    parser = model.settings.reasoning_parser
+    if template.marks_reasoning if parser == "auto" else parser != "none":
         return Form(held, replace(syntax, reasoning="opened" if opened else "possible"))
     return Form(held, syntax if tools else None)
-
-
-def _splits_reasoning(model: TextModel) -> bool:
-    parser = model.settings.reasoning_parser
-    if parser == "auto":
-        return model.needs_tokenizer("a chat").template.marks_reasoning
-    return parser != "none"
 
 
 def _call_format(model: TextModel, chat: Chat) -> CallFormat:
@@ -123,12 +118,25 @@ def _tool_grammar(model: TextModel, chat: Chat, syntax: Syntax, structure: Struc
 def _call_rules(tools: Sequence[Tool], key: str, all_strict: bool) -> list[str]:
     rules = ["body: " + " | ".join(f"call{number}" for number in range(len(tools)))]
     for number, tool in enumerate(tools):
-        schema = (tool.parameters or _NO_ARGUMENTS) if all_strict or tool.strict else {}
+        schema = _closed(tool.parameters or {"properties": {}}) if all_strict or tool.strict else {}
         head = json.dumps(f'{{"name": "{tool.name}", "{key}": ')
         rules.append(f'call{number}: {head} arguments{number} "}}"')
         rule = grammar.json_rule({**schema, "type": "object"}, "tools")
         rules.append(f"arguments{number}: {rule}")
     return rules
+
+
+def _closed(schema: Json) -> Json:
+    """A function takes only the arguments that it lists, though JSON Schema would allow more."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(str(name) in listed for name in required)
+        and not schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "minProperties"}
+    ):
+        return {"additionalProperties": False, **schema}
+    return schema
 
 
 def _text_around_calls(model: TextModel, start: str) -> list[str]:

@@ -21,6 +21,7 @@ class Syntax:
     call_format: CallFormat | None = None
     tools: frozenset[str] = frozenset()
     one_call: bool = False
+    only_calls: bool = False  # so any other text is a call that was cut short
 
     def markers(self) -> list[str]:
         reasoning = [THINK, THINK_END] if self.reasoning != "none" else []
@@ -63,7 +64,8 @@ class Turn:
         self._text, self._last = self._text + text, last
         self._said, self._parts = {"content": "", "reasoning": ""}, []
         next(self._reading, None)
-        return self._said["content"], self._said["reasoning"], self._parts
+        content = "" if self._syntax.only_calls else self._said["content"]
+        return content, self._said["reasoning"], self._parts
 
     def _read(self) -> Reading[None]:
         syntax = self._syntax

@@ -209,6 +209,13 @@ def test_forced_calls_fit_their_schema_streamed_or_not_and_can_be_sent_back(clie
         assert again.usage.prompt_tokens > whole.usage.prompt_tokens + 50
 
 
+def test_a_forced_call_that_is_cut_short_leaks_no_text(client):
+    [choice] = client.chat.completions.create(
+        model="tiny", messages=CHAT, tools=TOOLS, tool_choice="required", max_tokens=9
+    ).choices
+    assert (choice.finish_reason, choice.message.content) == ("length", "")
+
+
 def test_fields_that_change_no_answer_are_accepted(client):
     part = {"type": "text", "text": "Hello world", "cache_control": {"type": "ephemeral"}}
     chunks = client.chat.completions.create(

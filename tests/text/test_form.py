@@ -5,6 +5,7 @@ from kvmesh.text.ask import Ask
 from kvmesh.text.chat import Chat, Message, Tool
 from kvmesh.text.form import Structure
 from kvmesh.text.grammar import load_vocabulary
+from tests.support import tiny
 from tests.support.chats import HERMES, LLAMA, XML, continuation, text_model
 
 SCHEMA = {"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"type": "integer"}}}
@@ -49,6 +50,24 @@ def test_a_forced_call_must_be_of_a_callable_tool_and_fit_its_schema(family):
     )
     assert [allows(model, required, text) for text in texts] == [True, True, False, False, False]
     assert [allows(model, named, text) for text in texts] == [False, True, False, False, False]
+
+
+def test_a_forced_call_has_only_the_arguments_that_are_listed_unless_more_are_allowed(family):
+    model, call = family
+    for more, allowed in (
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["b"]}, True),
+    ):
+        accepted = accept(model, [Tool("f", parameters=SCHEMA | more)], tool_name="f")
+        assert allows(model, accepted, call("f", '{"a": 1, "b": 2}')) == allowed
+
+
+def test_only_a_model_that_was_taught_to_makes_several_forced_calls():
+    model, call = text_model(HERMES), '<tool_call>\n{"name": "g", "arguments": {}}\n</tool_call>'
+    taught = accept(model, LOOSE, tool_choice="required")
+    assert allows(model, taught, f"{call}\n{call}") and not taught.syntax.one_call
+    assert accept(text_model(tiny.TEMPLATE), LOOSE, tool_choice="required").syntax.one_call
 
 
 def test_a_strict_tool_is_held_to_its_schema_while_text_stays_free(family):

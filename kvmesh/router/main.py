@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import resource
 from collections.abc import Iterator
 
@@ -36,7 +37,6 @@ from kvmesh.settings import (
 )
 from kvmesh.text.model import TextModel
 from kvmesh.v1.admin_pb2_grpc import add_AdminServicer_to_server
-from kvmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 
 _FLUSH_SECONDS = 2  # for last words to reach their clients
 
@@ -73,6 +73,8 @@ def run_router(
     model = TextModel.load(checkpoint, shape, settings.served_model_name or name, text)
     pools = Pools(shape.digest(), membership, discovery.wait_for_workers, settings.failover_seconds)
 
+    gc.freeze()  # or each full collection stalls every stream to walk all that was imported
+
     async def serve() -> None:
         generator = Generator(model, pools, settings)
         export_gauges(generator.metrics, pools, metrics)
@@ -97,7 +99,7 @@ class _Router:
         services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
         self._grpc = GrpcServer(services, [GrpcRecords(metrics), GrpcGate(gate, metrics)])
         self._grpc.listen(host, settings.grpc_port, "--grpc-port", credentials)
-        add_InferenceServicer_to_server(GrpcFront(generator), self._grpc.server)
+        GrpcFront(generator).add_to(self._grpc.server)
         add_AdminServicer_to_server(AdminFront(self._pools, self._lifetime), self._grpc.server)
         config = uvicorn.Config(
             HttpRecords(HttpGate(create_app(generator), gate, metrics), metrics),

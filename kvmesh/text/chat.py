@@ -94,6 +94,9 @@ class Chat:
         if not self.messages:
             raise InvalidRequest("messages is empty; send at least one", "messages")
         check_counts(self.messages, self.tools)
+        arguments = [call.arguments for message in self.messages for call in message.tool_calls]
+        marks = sum(text.count(mark) for text in arguments for mark in "[{:,")
+        at_most(limits.MAX_ARGUMENT_MARKS, marks, "of [{:, in tool calls", "messages")
         described = [tool.for_template() for tool in self.tools]
         for param, value in ("tools", described), ("chat_template_kwargs", self.variables):
             at_most(limits.MAX_TOOL_BYTES, len(msgspec.json.encode(value)), "bytes", param)

@@ -18,10 +18,11 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 MAX_SALT_LENGTH = 1024
 MAX_ID_LENGTH = 256
 TEMPLATE_SECONDS = 10
-# The parser holds the GIL for as long as it builds objects.
+MAX_ARGUMENT_MARKS = 1 << 20  # any of [{:, in the arguments of all of a chat's calls
+# A parser holds the GIL for as long as it builds objects.
 MAX_JSON_DEPTH = 128
-MAX_JSON_NODES = 1 << 18  # objects, arrays and members
-MAX_JSON_COMMAS = MAX_PROMPT_TOKENS + MAX_JSON_NODES
+MAX_NODES = 1 << 18  # JSON objects, arrays and members; or protobuf fields
+MAX_JSON_COMMAS = MAX_PROMPT_TOKENS + MAX_NODES
 
 _SLICE = 1 << 18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
@@ -61,7 +62,7 @@ def _measure(raw: bytes) -> None:
         depth += int(steps.sum())
         nodes += int(np.count_nonzero((steps > 0) | (marks == ord(":"))))
         commas += int(np.count_nonzero(marks == ord(",")))
-        if nodes > MAX_JSON_NODES:
-            raise ValueError(f"it has more than {MAX_JSON_NODES} objects, arrays and members")
+        if nodes > MAX_NODES:
+            raise ValueError(f"it has more than {MAX_NODES} objects, arrays and members")
         if commas > MAX_JSON_COMMAS:
             raise ValueError(f"it has more than {MAX_JSON_COMMAS} values")

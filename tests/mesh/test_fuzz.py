@@ -156,7 +156,39 @@ def test_grpc(mesh, method, examples):
     assert min(codes["OK"], codes["refused"]) >= examples // 10
 
 
-def test_a_field_from_a_newer_client_is_refused(mesh):
-    request = pb.GenerateRequest.FromString(b"\x12\x01a" + b"\xf8\x07\x01")
-    with pytest.raises(grpc.RpcError, match="field 127 of GenerateRequest is not known"):
-        list(mesh.stub.Generate(request, timeout=60))
+def send_bytes(mesh, raw):
+    try:
+        list(mesh.channel.unary_stream("/kvmesh.v1.Inference/Generate")(raw, timeout=60))
+        return "OK"
+    except grpc.RpcError as error:
+        assert error.code().name in ("INVALID_ARGUMENT", "NOT_FOUND"), error
+        return error.details()
+
+
+def test_grpc_with_damaged_bytes(mesh):
+    whole = pb.GenerateRequest(messages=CHAT, tools=[{"name": "f"}], logit_bias={5: 1}, top_p=0.5)
+    raw, short = whole.SerializeToString(), pb.GenerateRequest(max_tokens=2).SerializeToString()
+    # A large request is walked before it is parsed.
+    large = pb.GenerateRequest(model="x" * 300_000).SerializeToString()
+
+    @settings(FUZZ, max_examples=100)
+    @given(st.sampled_from([b"", large]), st.integers(0, len(raw)), st.binary(max_size=3))
+    def send(start, at, junk):
+        send_bytes(mesh, start + short + raw[:at] + junk + raw[at + 1 :])
+
+    assert send_bytes(mesh, short + raw) == "OK"
+    assert "the model is 'tiny'" in send_bytes(mesh, large + short + raw)
+    send()
+
+
+@pytest.mark.parametrize(
+    ("raw", "named"),
+    [
+        (b"\x12\x01\xff", "UTF-8"),
+        (b"\x12\x01a\xf8\x07\x01", "field 127 of GenerateRequest is not known"),
+        (b"\x1a\x80\x80\x40" + b"\x2a\x00" * (1 << 19), "at most 262144 fields"),
+    ],
+    ids=["not Unicode", "a newer client's field", "countless calls in one message"],
+)
+def test_bytes_that_cannot_be_served_are_the_callers_fault(mesh, raw, named):
+    assert named in send_bytes(mesh, raw)

@@ -21,7 +21,6 @@ from kvmesh.router.intake import Intake
 from kvmesh.router.openai_front import create_app
 from kvmesh.settings import RouterSettings
 from kvmesh.text.ask import Ask
-from kvmesh.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from tests.support.chats import HERMES, LLAMA, continuation, text_model
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -61,7 +60,7 @@ class Scripted:
     @asynccontextmanager
     async def client(self):
         server = grpc.aio.server()
-        add_InferenceServicer_to_server(GrpcFront(self.generator), server)
+        GrpcFront(self.generator).add_to(server)
         port = server.add_insecure_port("127.0.0.1:0")
         await server.start()
         async with kvmesh.AsyncClient(f"127.0.0.1:{port}") as client:

@@ -4,7 +4,7 @@ from kvmesh.errors import InvalidRequest
 from kvmesh.text.ask import Ask
 from kvmesh.text.chat import Chat, Message, Tool
 from kvmesh.text.form import Structure
-from kvmesh.text.grammar import load_vocabulary
+from kvmesh.text.matching import load_vocabulary
 from tests.support import tiny
 from tests.support.chats import HERMES, LLAMA, XML, continuation, text_model
 

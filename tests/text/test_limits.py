@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from kvmesh.errors import InvalidRequest
 from kvmesh.text import limits
+from kvmesh.text.chat import Call, Chat, Message
 
 TEXT = st.text('"\\[]{}:,a', max_size=6)
 JSON = st.recursive(
@@ -35,6 +36,13 @@ def test_a_body_of_countless_values_is_refused_before_it_is_parsed(monkeypatch, 
     monkeypatch.setattr(limits, "msgspec", None)
     with pytest.raises(InvalidRequest, match=named):
         limits.read_object(b'{"a": [' + item * (3 << 20) + b"0]}")
+
+
+def test_the_arguments_of_all_calls_share_one_limit():
+    said = Message("assistant", tool_calls=[Call("f", '{"a": [' + "[]," * 10_000 + "0]}")])
+    Chat([said] * 50)
+    with pytest.raises(InvalidRequest, match="in tool calls"):
+        Chat([said] * 60)
 
 
 def test_the_longest_prompts_fit():

@@ -1,0 +1,1 @@
+"""The parts of `make gpu-bench`. docs/gpu-bench.md gives the method."""

@@ -1,0 +1,168 @@
+"""Single ops at the model's shape, each checked against the reference before it is timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kvmesh.kernels.ops import Attention, Batch, Matrix, Norm, Ops
+
+_BLOCK = 16
+_TOLERANCE = 1e-2  # of the error's norm over the result's; rounding to bfloat16 gives about 2e-3
+_UNITS = {"GB/s": 1e9, "TFLOP/s": 1e12}
+
+
+class WrongResult(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Case:
+    run: Callable[[Ops], torch.Tensor]
+    work: int  # the bytes that any kernel must read and write, or the FLOPs that it must do
+    unit: str = "GB/s"
+
+    def expected(self, rig):
+        return self.run(rig.ops(backend="reference")).to(torch.float32, copy=True)
+
+    def rate(self, rig, ops, expected):
+        # Poisoned, so that a later call that is given this memory cannot pass by writing nothing.
+        self.run(ops).fill_(torch.nan)
+        result = self.run(ops)
+        error = float((result.float() - expected).norm() / expected.norm())
+        if not error < _TOLERANCE:
+            raise WrongResult(f"it differs from the reference by {error:.2g} of its norm")
+        return self.work / rig.seconds(partial(self.run, ops)) / _UNITS[self.unit]
+
+
+def _heads(rig):
+    return [rig.model[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")]
+
+
+def _ints(rig, values):
+    return torch.as_tensor(values).to(rig.device, torch.int32)
+
+
+def _attention(rig, sequences, new):
+    """The last `new` tokens of full contexts, whose blocks lie in random order."""
+    heads, kv_heads, size = _heads(rig)
+    blocks, ints = -(-rig.context // _BLOCK), partial(_ints, rig)
+    pages = rig.ops().cache(1, sequences * blocks + 1, kv_heads, _BLOCK, size)[0].normal_()
+    q, unused = rig.random(sequences * new, heads * size), ints([0] * sequences * new)
+    batch = Batch(
+        tokens=unused,
+        positions=ints(torch.arange(rig.context - new, rig.context).repeat(sequences)),
+        slots=unused,
+        starts=ints(torch.arange(sequences + 1) * new),
+        lengths=ints([rig.context] * sequences),
+        table_starts=ints(torch.arange(sequences) * blocks),
+        tables=ints(torch.randperm(sequences * blocks) + 1),
+        decodes=sequences if new == 1 else 0,
+        longest_chunk=0 if new == 1 else new,
+    )
+    return lambda ops: ops.attend(q, pages, batch, Attention(size**-0.5))
+
+
+def attention_flops(rig):
+    """Of one layer: two products for each head and each pair that the causal mask leaves."""
+    heads, _, size = _heads(rig)
+    return 2 * 2 * size * heads * rig.context * (rig.context + 1) // 2
+
+
+def decode_attention(rig):
+    heads, kv_heads, size = _heads(rig)
+    elements = rig.sequences * 2 * (rig.context * kv_heads + heads) * size
+    return Case(_attention(rig, rig.sequences, 1), elements * rig.dtype.itemsize)
+
+
+def prefill_attention(rig):
+    return Case(_attention(rig, 1, rig.context), attention_flops(rig), "TFLOP/s")
+
+
+def _rows(rig, row_elements):
+    """How many rows move the rig's bytes, and the bytes that they move."""
+    rows = -(-rig.moved_bytes // (row_elements * rig.dtype.itemsize))
+    return rows, rows * row_elements * rig.dtype.itemsize
+
+
+def norm(rig):
+    width = rig.model["hidden_size"]
+    rows, moved = _rows(rig, 4 * width)  # x and the residual in; their sum and its norm out
+    x, residual, gains = rig.random(rows, width), rig.random(rows, width), rig.random(width)
+    return Case(lambda ops: ops.norm(x, residual, Norm(gains, 1e-5))[0], moved)
+
+
+def residual(rig):
+    width = rig.model["hidden_size"]
+    rows, moved = _rows(rig, 4 * width)  # three terms in and one out
+    terms = [rig.random(rows, width) for _ in range(3)]
+    biases = rig.random(width), rig.random(width)
+    return Case(lambda ops: ops.add_residual("sequential", *terms, biases, 2), moved)
+
+
+def activation(rig):
+    width = rig.model["intermediate_size"]
+    rows, moved = _rows(rig, 3 * width)  # the gate and the up in, and their product out
+    x = rig.random(rows, 2 * width)
+    return Case(lambda ops: ops.activate(x, "silu", True), moved)
+
+
+def gather(rig):
+    """Half of a cache's blocks, in random order."""
+    (_, kv_heads, size), layers = _heads(rig), rig.model["num_hidden_layers"]
+    blocks, moved = _rows(rig, 2 * layers * 2 * kv_heads * _BLOCK * size)
+    cache = rig.ops().cache(layers, 2 * blocks, kv_heads, _BLOCK, size).normal_()
+    slots = (torch.randperm(2 * blocks)[:blocks, None] * _BLOCK + torch.arange(_BLOCK)).flatten()
+    slots, packed = _ints(rig, slots), rig.random(layers, 2, len(slots), kv_heads, size)
+
+    def run(ops):
+        ops.gather(cache, slots, packed)
+        return packed
+
+    return Case(run, moved)
+
+
+def linear(rig, rows, outputs, inputs):
+    """One row goes through enough weights in turn that none is still in the L2 cache."""
+    count, moved = _rows(rig, outputs * inputs) if rows == 1 else (1, 0)
+    weights = [Matrix(rig.random(outputs, inputs), outputs, inputs) for _ in range(count)]
+    x = rig.random(rows, inputs)
+
+    def run(ops):
+        for weight in weights:
+            result = ops.linear(x, weight)
+        return result
+
+    return Case(run, moved) if rows == 1 else Case(run, 2 * rows * outputs * inputs, "TFLOP/s")
+
+
+def flash_sdpa(rig):
+    heads, kv_heads, size = _heads(rig)
+    # Token by token in memory, as a model's projection leaves them and as the kernel likes them.
+    q, k, v = (
+        rig.random(1, rig.context, count, size).transpose(1, 2)
+        for count in (heads, kv_heads, kv_heads)
+    )
+    attend = torch.nn.functional.scaled_dot_product_attention
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        seconds = rig.seconds(partial(attend, q, k, v, is_causal=True, enable_gqa=True))
+    yield "flash SDPA TFLOP/s", attention_flops(rig) / seconds / 1e12
+
+
+def _measure(name, make, deterministic, rig):
+    case = make(rig)
+    yield f"{name} {case.unit}", case.rate(rig, rig.ops(deterministic), case.expected(rig))
+
+
+ATTENTION = {"decode attention": decode_attention, "prefill attention": prefill_attention}
+ROWS = {"norm": norm, "residual": residual, "activation": activation, "gather": gather}
+JOBS = {
+    "flash SDPA": flash_sdpa,
+    **{name: partial(_measure, name, make, False) for name, make in (ROWS | ATTENTION).items()},
+    **{
+        f"deterministic {name}": partial(_measure, f"deterministic {name}", make, True)
+        for name, make in ATTENTION.items()
+    },
+}

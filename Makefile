@@ -9,7 +9,7 @@ STUB_TOOLS := grpcio-tools==1.71.0
 PROTOC = .stubgen/bin/python -m grpc_tools.protoc -Iprotos protos/kvmesh/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: run test test-quick lint stubs stubs-check dashboards gpu-check gpu-wheels
+.PHONY: run test test-quick lint stubs stubs-check dashboards gpu-check gpu-bench gpu-wheels
 
 run: .venv/installed
 	exec $(BIN)/kvmesh serve $(MODEL) --sample-prompt "What is the capital of France?"
@@ -41,6 +41,9 @@ dashboards: .venv/installed-dev
 
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py
+
+gpu-bench:
+	$(PYTHON) scripts/gpu_bench.py $(ARGS)
 
 gpu-wheels:
 	$(PYTHON) scripts/gpu_check.py --fetch-wheels $(GPU_PYTHON_VERSION)

@@ -7,6 +7,7 @@ from typing import NoReturn
 import typer
 
 from kvmesh.cli import (
+    bench,
     chat,
     convert,
     doctor,
@@ -41,6 +42,7 @@ for _function in (
     set_role.set_role,
     convert.convert,
     doctor.doctor,
+    bench.bench,
 ):
     app.command()(command(_function))
 

@@ -3,6 +3,7 @@
 from kvmesh.settings.access import FrontAccess, MeshAccess
 from kvmesh.settings.clients import AnswerSettings, ClientSettings
 from kvmesh.settings.engine import DoctorSettings, EngineSettings, LinkSettings
+from kvmesh.settings.planning import BenchSettings, LoadSettings, ReportSettings, Targets
 from kvmesh.settings.rules import Rule, Settings, check_value, flag
 from kvmesh.settings.services import (
     DiscoverySettings,
@@ -16,6 +17,7 @@ from kvmesh.settings.text import HubSettings, TextSettings
 
 __all__ = [
     "AnswerSettings",
+    "BenchSettings",
     "ClientSettings",
     "DiscoverySettings",
     "DoctorSettings",
@@ -24,12 +26,15 @@ __all__ = [
     "FrontAccess",
     "HubSettings",
     "LinkSettings",
+    "LoadSettings",
     "MeshAccess",
     "MeshSettings",
     "MetricSettings",
+    "ReportSettings",
     "RouterSettings",
     "Rule",
     "Settings",
+    "Targets",
     "TelemetrySettings",
     "TextSettings",
     "WorkerSettings",

@@ -1,0 +1,65 @@
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvmesh.errors import Failure, StartupError
+from kvmesh.planning.extra import needing_extra
+from kvmesh.settings import BenchSettings, ClientSettings, LoadSettings, ReportSettings, Targets
+
+if TYPE_CHECKING:
+    from kvmesh.planning.runs import Run
+
+_REQUESTS = 100
+
+
+@needing_extra()
+def bench(
+    client: ClientSettings,
+    settings: BenchSettings,
+    load: LoadSettings,
+    targets: Targets,
+    report: ReportSettings,
+    saved: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN]...", help="Saved runs to show, rather than send a load."),
+    ] = None,
+) -> None:
+    """Load a server, and report latency, throughput and goodput."""
+    from kvmesh.planning import files
+    from kvmesh.planning.runs import Run, describe
+
+    if report.plot:
+        from kvmesh.planning import plots
+
+        plots.check(report.plot)
+    if not saved:
+        runs = [_measure(client, settings, load, targets)]
+    elif report.json or (settings, load, targets) != (BenchSettings(), LoadSettings(), Targets()):
+        raise StartupError("saved runs are shown as they were measured; give them only --plot")
+    else:
+        runs = [files.read_json(file, Run, "kvmesh bench --save") for file in saved]
+    print(files.to_json(runs[0]) if report.json else describe(runs))
+    if settings.save:
+        files.write(settings.save, files.to_json(runs[0]).encode())
+    if report.plot:
+        title = ", ".join(dict.fromkeys(run.model for run in runs))
+        plots.plot_runs(report.plot, [(r.label, r.points) for r in runs], runs[0].targets, title)
+    if not saved and not any(point.completed_rps for point in runs[0].points):
+        raise Failure(f"every request failed: {next(iter(runs[0].points[0].failures))}")
+
+
+def _measure(
+    client: ClientSettings, settings: BenchSettings, load: LoadSettings, targets: Targets
+) -> "Run":
+    from kvmesh.planning.files import check_writable
+    from kvmesh.planning.generator import connect
+    from kvmesh.planning.load import make_load
+    from kvmesh.planning.runs import measure
+
+    check_writable(settings.save, "--save")
+    arrivals = make_load(load, _REQUESTS)
+    with connect(client, settings) as generator:
+        return measure(
+            generator, arrivals, (settings, load, targets), lambda s: print(s, file=sys.stderr)
+        )

@@ -1,0 +1,1 @@
+"""Traces, load generation and simulation: `kvmesh bench` and `kvmesh plan`."""

@@ -1,0 +1,43 @@
+"""JSON files that carry a format version, and the checks on files that are to be written."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from kvmesh.errors import Failure, StartupError, first_line
+
+T = TypeVar("T")
+VERSION = 1
+
+
+def to_json(content: Any) -> str:
+    fields = {"format_version": VERSION, **msgspec.to_builtins(content)}
+    return msgspec.json.format(msgspec.json.encode(fields)).decode()
+
+
+def read_json(file: str, kind: type[T], writer: str) -> T:
+    """`writer` is the command that makes such a file."""
+    try:
+        fields = msgspec.json.decode(Path(file).read_text("utf-8-sig"), type=dict)
+        if (version := fields.get("format_version")) != VERSION:
+            raise ValueError(f"its format_version is {version}, not {VERSION}")
+        return msgspec.convert(fields, kind)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise StartupError(f"cannot read {file} ({cause}); write it with `{writer}`") from None
+
+
+def check_writable(file: str, flag: str) -> None:
+    """Before the work whose result it is to hold."""
+    path = Path(file)
+    if file and (path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise StartupError(f"cannot write {file}; give {flag} a file in a writable folder")
+
+
+def write(file: str, content: bytes) -> None:
+    try:
+        Path(file).write_bytes(content)
+    except OSError as error:
+        raise Failure(f"cannot write {file}: {error.strerror}; choose another file") from None

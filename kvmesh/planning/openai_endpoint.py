@@ -1,0 +1,131 @@
+"""Any server's /v1/completions, as the load generator uses it."""
+
+import asyncio
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import perf_counter
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from kvmesh.access import Keys, read_authority
+from kvmesh.errors import Failure, StartupError, clipped, first_line
+from kvmesh.planning.scores import Outcome
+from kvmesh.settings import ClientSettings
+
+_OPEN_SECONDS = 10
+
+
+class _Choice(msgspec.Struct):
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class OpenAIEndpoint:
+    def __init__(self, url: str, settings: ClientSettings, model: str | None) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise StartupError(f"--url cannot be {url!r}; write http://127.0.0.1:8000")
+        if (settings.tls or settings.tls_ca) and url.startswith("http://"):
+            raise StartupError("--url has no TLS; write https://, or drop --tls and --tls-ca")
+        self.address = url.rstrip("/").removesuffix("/completions").removesuffix("/v1")
+        self._model = model
+        self._headers = dict(Keys(settings.api_key, "--api-key").metadata)
+        self._tls: ssl.SSLContext | bool = True
+        if settings.tls_ca:
+            read_authority(settings.tls_ca, "--tls-ca")
+            self._tls = ssl.create_default_context(cafile=settings.tls_ca)
+
+    async def open(self) -> str:
+        # A connection for each request: a server may close an idle one just as it is reused.
+        connector = aiohttp.TCPConnector(limit=0, ssl=self._tls, force_close=True)
+        self._session = aiohttp.ClientSession(
+            connector=connector, headers=self._headers, timeout=aiohttp.ClientTimeout()
+        )
+        self._model = self._model or await self._first_model()
+        return self._model
+
+    async def send(self, prompt: list[int], outcome: Outcome) -> None:
+        body = {
+            "model": self._model,
+            "prompt": prompt,
+            "max_tokens": outcome.wanted,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        data = aiohttp.BytesPayload(msgspec.json.encode(body), content_type="application/json")
+        with _as_failure():
+            async with self._session.post(f"{self.address}/v1/completions", data=data) as reply:
+                await _check(reply)
+                await _read_stream(reply, outcome)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def _first_model(self) -> str:
+        url = f"{self.address}/v1/models"
+        try:
+            with _as_failure():
+                async with asyncio.timeout(_OPEN_SECONDS), self._session.get(url) as reply:
+                    await _check(reply)
+                    return str(msgspec.json.decode(await reply.read())["data"][0]["id"])
+        except (Failure, LookupError, TypeError, TimeoutError) as error:
+            raise Failure(
+                f"{url} names no model ({first_line(error)}); check --url, --api-key and --tls-ca"
+            ) from None
+
+
+async def _read_stream(reply: aiohttp.ClientResponse, outcome: Outcome) -> None:
+    finished, counted = False, None
+    async for line in reply.content:
+        if line.startswith(b"data:") and b"[DONE]" not in line[:12]:
+            event = _decode(line[5:])
+            if event.error:
+                raise Failure(_message(line[5:]))
+            if event.choices and not finished:
+                outcome.times.append(perf_counter())
+                finished = bool(event.choices[0].finish_reason)
+            if event.usage:
+                counted = event.usage.completion_tokens
+    if not finished:
+        raise Failure("the stream ended with no finish_reason")
+    outcome.tokens = len(outcome.times) if counted is None else counted
+    del outcome.times[outcome.tokens :]  # some servers end with an event that has no token
+
+
+async def _check(reply: aiohttp.ClientResponse) -> None:
+    if reply.status != 200:
+        raise Failure(f"HTTP {reply.status}: {_message(await reply.content.read(4096))}")
+
+
+def _message(body: bytes) -> str:
+    try:
+        text = str(msgspec.json.decode(body)["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        text = body.decode(errors="replace")
+    return clipped(" ".join(text.split()))
+
+
+@contextmanager
+def _as_failure() -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError) as error:
+        raise Failure(first_line(error)) from None

@@ -1,0 +1,99 @@
+"""A run of `kvmesh bench`: measuring it, and showing it beside others."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from kvmesh.planning.generator import Generator
+from kvmesh.planning.load import at_rate, mean_rate
+from kvmesh.planning.scores import SHARE, Point, Spread, find_goodput, score
+from kvmesh.planning.table import figure, table
+from kvmesh.planning.trace import Arrival
+from kvmesh.settings import BenchSettings, LoadSettings, Targets
+
+_PRECISION = 0.1
+_SPAN = 1 / 8, 256  # of the rate that a search starts from
+_COLUMNS = (
+    "RUN,LOAD,MET,FAILED,REQ/S,IN TOK/S,OUT TOK/S,TTFT P50,P90,P99,TPOT P50,P90,P99,GAP P50,P99,MAX"
+)
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    model: str
+    load: LoadSettings
+    targets: Targets
+    points: list[Point]  # by rate
+    goodput_rps: float | None = None  # if it was searched for
+    goodput_is_lower_bound: bool = False
+
+
+def measure(
+    generator: Generator,
+    load: list[Arrival],
+    settings: tuple[BenchSettings, LoadSettings, Targets],
+    tell: Callable[[str], None],
+) -> Run:
+    bench, described, targets = settings
+    names = bench.label or generator.address, generator.model, described, targets
+    if not (bench.goodput or bench.rate):
+        concurrency = bench.concurrency or (None if described.trace else 1)
+        rate = mean_rate(load) if load[-1].time and not concurrency else None
+        return Run(*names, [score(generator.run(load, concurrency), targets, rate, concurrency)])
+    points: dict[float, Point] = {}
+
+    def holds(rate: float) -> bool:
+        points[rate] = score(generator.run(at_rate(load, rate)), targets, rate)
+        if bench.goodput:
+            tell(f"{figure(rate)} requests/s: {points[rate].attainment:.0%} met both targets")
+        return points[rate].attainment >= SHARE
+
+    start = bench.rate or mean_rate(load)
+    if not bench.goodput:
+        holds(start)
+        return Run(*names, [points[start]])
+    found = find_goodput(holds, start, (start * _SPAN[0], start * _SPAN[1]), _PRECISION)
+    return Run(*names, [points[rate] for rate in sorted(points)], found.rate, not found.bounded)
+
+
+def describe(runs: Sequence[Run]) -> str:
+    rows = [_row(run.label, point) for run in runs for point in run.points]
+    notes = [f"{run.label}: {note}" for run in runs for note in _notes(run)]
+    return "\n".join([table(_COLUMNS.split(","), rows), "Latencies are in ms.", *notes])
+
+
+def _row(label: str, point: Point) -> list[str]:
+    def marks(spread: Spread | None, names: str) -> list[str]:
+        return [figure(getattr(spread, name)) if spread else "-" for name in names.split()]
+
+    rate = f"{figure(point.rate_rps)}/s" if point.rate_rps else ""
+    return [
+        label,
+        rate or f"{point.concurrency or point.requests} at once",
+        f"{point.attainment:.0%}",
+        f"{sum(point.failures.values())}/{point.requests}",
+        *map(figure, (point.completed_rps, point.input_tokens_per_s, point.output_tokens_per_s)),
+        *marks(point.ttft_ms, "p50 p90 p99"),
+        *marks(point.tpot_ms, "p50 p90 p99"),
+        *marks(point.gap_ms, "p50 p99 max"),
+    ]
+
+
+def _notes(run: Run) -> Iterator[str]:
+    targets = run.targets
+    yield f"MET is TTFT within {targets.ttft_ms:g} ms and TPOT within {targets.tpot_ms:g} ms"
+    causes: dict[str, int] = {}
+    for point in run.points:
+        for cause, count in point.failures.items():
+            causes[cause] = causes.get(cause, 0) + count
+    yield from (f"{count} failed: {cause}" for cause, count in list(causes.items())[:5])
+    if len(causes) > 5:
+        yield f"{sum(list(causes.values())[5:])} failed in other ways, which --json lists"
+    if (late := max(point.sent_late_ms for point in run.points)) > targets.ttft_ms / 10:
+        yield f"a request left {late:.0f} ms late, which counts in its TTFT; give bench more CPU"
+    if run.goodput_rps == 0:
+        yield "no rate that was tried met the targets; lower --rate, or loosen them"
+    elif run.goodput_is_lower_bound:
+        yield "every rate met the targets; raise --requests, so that a queue can build up"
+    elif run.goodput_rps:
+        yield f"goodput {figure(run.goodput_rps)} requests/s"

@@ -1,0 +1,13 @@
+"""Plain text tables."""
+
+from collections.abc import Sequence
+
+
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (head, *rows))
+
+
+def figure(value: float) -> str:
+    """To three digits, with no exponent."""
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
+from functools import partial
 from typing import NamedTuple
 
 from kvmesh.errors import RequestError
@@ -45,7 +46,14 @@ class Generator:
         """`read` converts a request of `size` bytes. It runs on a thread, as do the checks."""
         self.pools.check_open()
         max_length = self.pools.max_length()
-        return await self.intake.run(size, lambda: read().accept(self.model, max_length, id))
+
+        def check(ask: Ask) -> Accepted:
+            return ask.accept(self.model, max_length, id)
+
+        done = await self.intake.run(size, lambda: ask if (ask := read()).compiles else check(ask))
+        if isinstance(done, Ask):
+            return await self.intake.run(size, partial(check, done), compiles=True)
+        return done
 
     async def generate(self, accepted: Accepted) -> AsyncGenerator[Event, None]:
         """An event for each token of each choice. Closing this stops the workers."""

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from kvmesh.errors import Overloaded
 
+_LANES = {"small": 4, "large": 2, "grammar": 4}  # threads
 _LARGE_BYTES = 256 << 10
 _LEAST_BYTES = 16 << 10  # what a small request counts for
 _LANE_BYTES = 512 << 20
@@ -15,14 +16,15 @@ T = TypeVar("T")
 
 
 class Intake:
-    """Large requests have a lane of their own, so that a small one never waits behind them."""
+    """Large requests and grammars have lanes of their own, so that no other waits behind them."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(4, "intake"), ThreadPoolExecutor(2, "intake-large")
-        self._bytes = [0, 0]
+        self._threads = {lane: ThreadPoolExecutor(count, lane) for lane, count in _LANES.items()}
+        self._bytes = dict.fromkeys(_LANES, 0)
 
-    async def run(self, size: int, work: Callable[[], T]) -> T:
-        lane, size = size > _LARGE_BYTES, max(size, _LEAST_BYTES)
+    async def run(self, size: int, work: Callable[[], T], compiles: bool = False) -> T:
+        lane = "large" if size > _LARGE_BYTES else "grammar" if compiles else "small"
+        size = max(size, _LEAST_BYTES)
         if self._bytes[lane] + size > _LANE_BYTES:
             raise Overloaded("too many requests wait to be read; retry")
         self._bytes[lane] += size

@@ -68,6 +68,12 @@ class Ask:
     structure: Structure | None = None
     cache_salt: str = ""
 
+    @property
+    def compiles(self) -> bool:
+        """Whether it needs a grammar, which can take seconds."""
+        chat = self.prompts[0]
+        return bool(self.structure) or (isinstance(chat, Chat) and chat.holds_calls)
+
     def accept(self, model: TextModel, max_length: int, id: str = "") -> Accepted:
         """Check everything, so that a bad request never reaches a worker."""
         self._check(model)

@@ -113,6 +113,10 @@ class Chat:
         return self.tool_choice == "required" or self.tool_name is not None
 
     @property
+    def holds_calls(self) -> bool:
+        return self.must_call or any(tool.strict for tool in self.callable)
+
+    @property
     def callable(self) -> list[Tool]:
         offered = () if self.tool_choice == "none" else self.tools
         return [tool for tool in offered if self.tool_name in (None, tool.name)]

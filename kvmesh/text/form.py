@@ -67,7 +67,7 @@ def chat_form(model: TextModel, chat: Chat, prompt: str, structure: Structure | 
         one_call=not chat.parallel_tool_calls or chat.tool_name is not None or untaught,
         only_calls=chat.must_call,
     )
-    if chat.must_call or (tools and structure) or any(tool.strict for tool in tools):
+    if chat.holds_calls or (tools and structure):
         held = grammar.from_lark(model, _tool_grammar(model, chat, syntax, structure), "tools")
     else:
         held = structure.compile(model) if structure else ""

@@ -161,11 +161,12 @@ def test_choices_wait_for_a_reader_that_pauses_and_end_when_it_leaves():
     assert [event.last for event in everything] == [False] * 2999 + [True]
 
 
-def test_a_small_request_passes_large_ones_whose_queue_is_bounded():
+def test_a_small_request_passes_grammars_and_large_ones_whose_queue_is_bounded():
     intake, release = Intake(), threading.Event()
 
     async def crowd():
         large = [asyncio.create_task(intake.run(32 << 20, release.wait)) for _ in range(16)]
+        large += [asyncio.create_task(intake.run(100, release.wait, True)) for _ in range(16)]
         try:
             await asyncio.sleep(0)
             with pytest.raises(Overloaded):

@@ -1,0 +1,32 @@
+import re
+from pathlib import Path
+
+from kvmesh.client import Options
+from kvmesh.router import openai_requests as http
+from kvmesh.text import grammar, limits
+from kvmesh.v1 import inference_pb2 as pb
+
+PAGE = (Path(__file__).parents[2] / "docs/api.md").read_text()
+PROTO = set(pb.GenerateRequest.DESCRIPTOR.fields_by_name)
+
+
+def test_the_page_lists_every_field():
+    fields = {*http.LABELS, *http.NEUTRAL, *PROTO}
+    for body in http.CompletionBody, http.ChatBody:
+        fields |= {*body.__struct_fields__, *body.neutral}
+    assert fields <= set(re.findall(r"`(\w+)[`.:]", PAGE))
+
+
+def test_the_page_lists_every_limit():
+    table = PAGE.partition("## Limits")[2].partition("## Errors")[0]
+    stated = set(re.findall(r"\d+ .iB|\d[\d,]*\d", table))
+    assert f"{grammar.MAX_GRAMMAR_BYTES >> 10} KiB" in stated
+    for name, value in vars(limits).items():
+        if name.startswith("MAX_"):
+            assert (f"{value >> 20} MiB" if name.endswith("BYTES") else f"{value:,}") in stated, (
+                name
+            )
+
+
+def test_the_client_has_a_type_for_every_field():
+    assert Options.__annotations__.keys() == PROTO - {"prompt", "messages", "token_ids"}

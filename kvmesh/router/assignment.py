@@ -18,12 +18,14 @@ class Assigner:
         self._pools = pools
         self._settings = settings
         self._turns = itertools.count()
+        # The last prompt and salt, and its names by block size: a request's choices share them.
+        self._named: tuple[list[int], str, dict[int, list[bytes]]] = [], "", {}
 
     async def assign(
         self, request: Request, sampling: SamplingParams, trail: Trail
     ) -> tuple[Placement, Demand]:
         workers = await self._await_workers(trail, len(request.prompt) + sampling.max_tokens)
-        tokens, cached = request.prompt + trail.tokens, {}
+        tokens, cached = request.prompt + trail.tokens if trail.tokens else request.prompt, {}
         if sampling.prompt_logprobs and not trail.tokens:  # every token must run where it samples
             workers = [worker for worker in workers if worker.role == "decode"]
         else:
@@ -56,9 +58,13 @@ class Assigner:
 
     def _cached(self, tokens: list[int], salt: str) -> dict[str, int]:
         """By worker's address."""
-        root, cached = root_name(self._pools.digest, salt), dict[str, int]()
+        if tokens is not self._named[0] or salt != self._named[1]:
+            self._named = tokens, salt, {}
+        names, cached = self._named[2], dict[str, int]()
         for size in self._pools.block_sizes:
-            cached |= self._pools.index.match(block_names(root, tokens, size), size)
+            if size not in names:
+                names[size] = block_names(root_name(self._pools.digest, salt), tokens, size)
+            cached |= self._pools.index.match(names[size], size)
         return cached
 
     def _in_turn(self, workers: list[Candidate], demand: Demand) -> list[Candidate]:

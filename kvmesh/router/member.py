@@ -90,7 +90,7 @@ class Member:
         self.outdate()
 
     async def run(self) -> None:
-        await self.connection.run(self._on_news, self._on_loss)
+        await self.connection.run(self.hear, self._on_loss)
 
     async def set_role(self, role: pb.Role) -> None:
         await self.connection.call("Assign", worker_pb2.AssignRequest(role=role))
@@ -114,7 +114,7 @@ class Member:
             status.blocks_used = status.requests_running = status.requests_waiting = 0
         return status
 
-    def _on_news(self, news: worker_pb2.SessionResponse) -> None:
+    def hear(self, news: worker_pb2.SessionResponse) -> None:
         if news.stored or news.evicted:
             self._index.update(self.address, split_names(news.stored), split_names(news.evicted))
         if news.HasField("heartbeat"):

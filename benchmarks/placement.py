@@ -1,0 +1,65 @@
+"""One placement among 1,000 workers, for a prompt of 32,000 tokens: python -m benchmarks.placement
+
+The router's own pools, index and placement, fed with made-up heartbeats. Every worker holds a
+different part of the prompt, which is the index's worst case.
+"""
+
+import asyncio
+import itertools
+import random
+import statistics
+import time
+
+from kvmesh.access import Membership
+from kvmesh.blocks import block_names, root_name
+from kvmesh.request import Request, SamplingParams
+from kvmesh.router.assignment import Assigner
+from kvmesh.router.failover import Trail
+from kvmesh.router.pools import Pools
+from kvmesh.settings import RouterSettings
+from kvmesh.v1.worker_pb2 import SessionResponse
+from tests.support.tiny import prompts
+
+WORKERS, TOKENS, RUNS = 1000, 32_000, 200
+
+
+def crowded_pools(names):
+    pools, generator = Pools("model", Membership(), False, 0), random.Random(0)
+    for number in range(WORKERS):
+        role = "decode" if number % 4 else "prefill"
+        status = {"id": str(number), "role": f"ROLE_{role.upper()}", "state": "WORKER_STATE_READY"}
+        status |= {"blocks_total": 20_000, "requests_running": generator.randrange(64)}
+        beat = {"model_digest": "model", "max_length": 2**17, "block_size": 16, "max_running": 256}
+        held = b"".join(names[: generator.randrange(1, len(names) - 9)])
+        news = SessionResponse(heartbeat={**beat, "status": status}, stored=held)
+        pools.add(f"10.0.{number >> 8}.{number & 255}:1", role).hear(news)
+    return pools
+
+
+async def median_ms(work):
+    times = []
+    for _ in range(RUNS):
+        began = time.perf_counter()
+        await work()
+        times.append(time.perf_counter() - began)
+    return 1e3 * statistics.median(times)
+
+
+async def main():
+    [prompt], sampling = prompts([TOKENS], vocab_size=100_000), SamplingParams(256)
+    pools = crowded_pools(block_names(root_name("model", ""), prompt, 16))
+    assigner = Assigner(pools, RouterSettings())
+
+    async def place(salt):
+        request = Request("", prompt, sampling, salt)
+        placement, _ = await assigner.assign(request, sampling, Trail())
+        pools.note_placement(pools.workers[placement.decode])
+
+    salts = map(str, itertools.count())
+    print(f"look-up and placement: {await median_ms(lambda: place('')):.2f} ms")
+    print(f"hashing and placing a new prompt: {await median_ms(lambda: place(next(salts))):.2f} ms")
+    print(f"the index holds {len(pools.index)} names")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,59 @@
+"""The Python in a decode step, with an executor that costs nothing: python -m benchmarks.steps
+
+The real engine loop, scheduler and packer, set as for a GPU. Contexts are 1,000 tokens and more.
+"""
+
+import statistics
+import time
+
+from kvmesh.engine.commands import Samples, StepDone
+from kvmesh.engine.loop import Engine, Ranks
+from kvmesh.engine.packing import Packer
+from kvmesh.metrics import WorkerMetrics
+from kvmesh.request import Request, SamplingParams
+from kvmesh.scheduler.scheduler import Limits, Scheduler
+from tests.support.tiny import prompts
+
+STEPS = 200
+
+
+def timed(function, spent):
+    def call(*arguments):
+        began = time.perf_counter()
+        result = function(*arguments)
+        spent[-1] += time.perf_counter() - began
+        return result
+
+    return call
+
+
+def measure(count, **sampling):
+    """In ms: scheduling and packing a step, and the whole turn, which also commits the last."""
+    limits = Limits(100 * count, 16, count, 2**22, look_ahead=True, model_digest="model")
+    scheduler, packer, steps, preparing, whole = Scheduler(limits), Packer(16), [], [], []
+    scheduler.schedule = timed(scheduler.schedule, preparing)
+    packer.pack = timed(packer.pack, preparing)
+    engine = Engine(scheduler, packer, Ranks(1, steps.append), WorkerMetrics())
+    for key, prompt in enumerate(prompts(1000 + key % 16 for key in range(count))):
+        engine.add(key, Request("", prompt, SamplingParams(2 * STEPS, seed=key, **sampling)))
+    for _ in range(STEPS):
+        if len(steps) > 1:
+            step = steps.pop(0)
+            samples = Samples([7] * step.shape.samples, [-1.0] * step.shape.samples, [], [])
+            engine.report(StepDone(step.number, samples))
+        preparing.append(0), whole.append(0)
+        timed(engine.turn, whole)(lambda events: None, 0)
+        assert steps[-1].shape.samples == count
+    return 1e3 * statistics.median(preparing), 1e3 * statistics.median(whole)
+
+
+def main():
+    penalised = {"frequency_penalty": 0.5}
+    for count, sampling in (256, {}), (1024, {}), (2560, {}), (256, penalised):
+        preparing, whole = measure(count, **sampling)
+        kind = ", all with a penalty" if sampling else ""
+        print(f"{count} sequences{kind}: {preparing:.2f} ms to schedule and pack, {whole:.2f} in all")
+
+
+if __name__ == "__main__":
+    main()

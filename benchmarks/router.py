@@ -13,15 +13,18 @@ from types import SimpleNamespace
 
 import aiohttp
 import grpc
+import msgspec
 import psutil
 import uvloop
 
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.models.families import describe
+from kvmesh.request import Output, Token
 from kvmesh.v1 import inference_pb2 as pb
 from kvmesh.v1 import inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 
-STREAMS, TOKENS, RUNS = 128, 400, 3
+STREAMS, TOKENS, RUNS = 128, 128, 3
+NEXT, LAST = (Output(0, (Token(100, -1.0),), reason) for reason in (None, "length"))
 
 
 class Bare(inference_pb2_grpc.InferenceServicer):
@@ -51,12 +54,9 @@ class FreeWorker(worker_pb2_grpc.WorkerServicer):
             if time.monotonic() - beaten > 0.25:
                 response.heartbeat.CopyFrom(self._beat)
                 beaten = time.monotonic()
-            for number in list(left):
-                output = response.outputs.add(number=number, token_ids=[100], logprobs=[-1])
-                left[number] -= 1
-                if not left[number]:
-                    output.finish_reason = pb.FINISH_REASON_LENGTH
-                    del left[number]
+            outputs = [(number, NEXT if count > 1 else LAST) for number, count in left.items()]
+            response.outputs = msgspec.msgpack.encode(outputs)
+            left = {number: count - 1 for number, count in left.items() if count > 1}
             await context.write(response)
             await asyncio.sleep(0.005)  # a GPU's step
 

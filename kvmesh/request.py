@@ -125,6 +125,8 @@ class Output(NamedTuple):
     cached_tokens: int = 0  # of the prompt
     prompt_logprobs: tuple[Token, ...] = ()  # for all but its first token, with the first output
     error_code: str = "INTERNAL"  # as gRPC names it
+    prefill_seconds: float = 0.0  # these two also come with the first output
+    transfer_seconds: float = 0.0
 
 
 @dataclass

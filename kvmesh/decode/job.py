@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from kvmesh.engine.handle import EngineHandle
 from kvmesh.fill import Fill
-from kvmesh.request import Request
+from kvmesh.request import Output, Request
 from kvmesh.tracing import Span
-from kvmesh.v1.worker_pb2 import STAGE_COMPUTED, STAGE_COMPUTING, Output
+from kvmesh.v1.worker_pb2 import STAGE_COMPUTED, STAGE_COMPUTING
 
 
 @dataclass
@@ -53,9 +53,8 @@ class Job:
         self._transfer_seconds = now - self._reached.get(STAGE_COMPUTED, now)
         self.filled.set()
 
-    def stamp_first(self, output: Output) -> None:
-        now, self.answered = time.monotonic(), True
-        output.transfer_seconds = self._transfer_seconds
-        computing = now - self._reached.get(STAGE_COMPUTING, now)
-        output.prefill_seconds = max(0, computing - self._transfer_seconds)
+    def stamp_first(self, output: Output) -> Output:
+        now, transfer, self.answered = time.monotonic(), self._transfer_seconds, True
+        prefill = max(0.0, now - self._reached.get(STAGE_COMPUTING, now) - transfer)
         self.span.note("first token")
+        return output._replace(prefill_seconds=prefill, transfer_seconds=transfer)

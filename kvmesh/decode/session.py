@@ -19,12 +19,7 @@ from kvmesh.request import Output, Request, SamplingParams
 from kvmesh.tracing import Span
 from kvmesh.v1 import inference_pb2, worker_pb2
 
-_MESSAGE_BYTES = 20 << 20  # leaves room for the cache's news within gRPC's limit
-_FINISH_REASONS = {
-    None: inference_pb2.FINISH_REASON_UNSPECIFIED,
-    "stop": inference_pb2.FINISH_REASON_STOP,
-    "length": inference_pb2.FINISH_REASON_LENGTH,
-}
+_MESSAGE_OUTPUTS = 4096
 
 
 class Session:
@@ -36,17 +31,20 @@ class Session:
         self.has_news = asyncio.Event()
         self.silence = 0.0  # seconds since the router was heard
         self.vocabulary = b""  # the router's, for grammars
-        self._response = worker_pb2.SessionResponse()
-        self._full: deque[worker_pb2.SessionResponse] = deque()  # at most one for each request
+        self._unsent: deque[tuple[int, Output]] = deque()  # a router that takes none is cut off
         self._jobs: dict[int, Job] = {}
         self._leases: set[asyncio.Task[None]] = set()  # the event loop's references are weak
 
     def take(self) -> worker_pb2.SessionResponse:
-        if self._full:
-            return self._full.popleft()
-        self.has_news.clear()
-        response, self._response = self._response, worker_pb2.SessionResponse()
-        return response
+        """A prompt's scores can fill half of a message, so they end it."""
+        outputs = []
+        for _ in range(min(len(self._unsent), _MESSAGE_OUTPUTS)):
+            outputs.append(self._unsent.popleft())
+            if outputs[-1][1].prompt_logprobs:
+                break
+        if not self._unsent:
+            self.has_news.clear()
+        return worker_pb2.SessionResponse(outputs=msgspec.msgpack.encode(outputs))
 
     def start(self, start: worker_pb2.Start, handle: EngineHandle | None) -> None:
         span = Span("decode", start.traceparent, request_id=start.request_id)
@@ -61,7 +59,7 @@ class Session:
             self._jobs[start.number] = job
         except RequestError as error:
             span.end(str(error))
-            self._fail(start.number, error)
+            self._send(start.number, Output(0, error=str(error), error_code=error.grpc_code))
 
     def cancel(self, number: int) -> None:
         if job := self._jobs.pop(number, None):
@@ -96,35 +94,13 @@ class Session:
     def _on_output(self, number: int, job: Job, output: Output) -> None:
         if output.error:
             job.span.end(output.error)
-            self._fail(number, from_grpc_code(output.error_code, output.error))
-            return
-        scores = msgspec.msgpack.encode(output.prompt_logprobs) if output.prompt_logprobs else b""
-        if scores and self._response.ByteSize() + len(scores) > _MESSAGE_BYTES:
-            self._full.append(self._response)
-            self._response = worker_pb2.SessionResponse()
-        sent = self._response.outputs.add(
-            number=number,
-            finish_reason=_FINISH_REASONS[output.finish_reason],
-        )
-        if not job.answered:
-            job.stamp_first(sent)
-            sent.cached_tokens = output.cached_tokens
-        if scores:
-            sent.prompt_logprobs = scores
-        for token in output.tokens:
-            sent.token_ids.append(token.id)
-            sent.logprobs.append(token.logprob)
-            for candidate, logprob in token.top:
-                sent.top_ids.append(candidate)
-                sent.top_logprobs.append(logprob)
-        self.has_news.set()
-        if output.finish_reason:
-            self.cancel(number)
+        self._send(number, output if job.answered else job.stamp_first(output))
 
-    def _fail(self, number: int, error: RequestError) -> None:
-        self._response.outputs.add(number=number, error=str(error), error_code=error.grpc_code)
+    def _send(self, number: int, output: Output) -> None:
+        self._unsent.append((number, output))
         self.has_news.set()
-        self.cancel(number)
+        if output.finish_reason or output.error:
+            self.cancel(number)
 
 
 def _request(start: worker_pb2.Start, vocabulary: bytes) -> Request:

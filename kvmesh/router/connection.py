@@ -7,16 +7,19 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
+import msgspec
 
 from kvmesh.access import Membership
 from kvmesh.errors import Unavailable, first_line
+from kvmesh.request import Output
 from kvmesh.router.failover import UNREAD
-from kvmesh.v1.worker_pb2 import Output, SessionRequest, SessionResponse, Start
+from kvmesh.v1.worker_pb2 import SessionRequest, SessionResponse, Start
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 
 SILENCE_SECONDS = 4  # a worker sends four heartbeats in each
 MAX_BACKLOG = 512  # outputs that a request's client has yet to take
 _RETRY_SECONDS = 0.2
+_OUTPUTS = msgspec.msgpack.Decoder(list[tuple[int, Output]])
 
 Outputs = asyncio.Queue[Output]  # a client that does not read blocks no one; see `_deliver`
 
@@ -52,7 +55,7 @@ class Connection:
     def interrupt(self, cause: str, message: str) -> None:
         """Take every request off this worker."""
         for number, outputs in list(self.requests.items()):
-            outputs.put_nowait(Output(error=message, error_code=cause))
+            outputs.put_nowait(Output(0, error=message, error_code=cause))
             self.cancel(number)
 
     async def call(self, method: str, request: Any) -> None:
@@ -87,23 +90,23 @@ class Connection:
         try:
             async for response in call:
                 self._heard = True
-                for output in response.outputs:
-                    if outputs := self.requests.get(output.number):
-                        self._deliver(output, outputs)
+                for number, output in _OUTPUTS.decode(response.outputs):
+                    if outputs := self.requests.get(number):
+                        self._deliver(number, output, outputs)
                 on_news(response)
         except grpc.aio.AioRpcError as error:
             return error.details() or first_line(error)
+        except msgspec.DecodeError:
+            return "it runs another version of kvmesh"
         return "it closed the stream"
 
-    def _deliver(self, output: Output, outputs: Outputs) -> None:
-        if outputs.qsize() > 1:  # a part of a message keeps all of it in memory
-            output = Output.FromString(output.SerializeToString())
+    def _deliver(self, number: int, output: Output, outputs: Outputs) -> None:
         outputs.put_nowait(output)
         if output.finish_reason or output.error:
-            del self.requests[output.number]
+            del self.requests[number]
         elif outputs.qsize() >= MAX_BACKLOG:
-            outputs.put_nowait(Output(error="its client is not reading", error_code=UNREAD))
-            self.cancel(output.number)
+            outputs.put_nowait(Output(0, error="its client is not reading", error_code=UNREAD))
+            self.cancel(number)
 
     async def _write(self, call: Any) -> None:
         while True:

@@ -10,7 +10,7 @@ import msgspec
 from kvmesh.errors import Overloaded, from_grpc_code
 from kvmesh.logs import about, log
 from kvmesh.metrics import RouterMetrics
-from kvmesh.request import FinishReason, Receipt, Request, SamplingParams, Token
+from kvmesh.request import FinishReason, Output, Receipt, Request, SamplingParams, Token
 from kvmesh.router.assignment import Assigner
 from kvmesh.router.connection import Outputs
 from kvmesh.router.failover import DRAINED, LOST, RETRY_SECONDS, UNREAD, Trail
@@ -20,11 +20,6 @@ from kvmesh.router.pools import Pools
 from kvmesh.router.record import Record, recording
 from kvmesh.settings import RouterSettings
 from kvmesh.v1 import inference_pb2, worker_pb2
-
-_FINISH_REASONS: dict[int, FinishReason] = {
-    inference_pb2.FINISH_REASON_STOP: "stop",
-    inference_pb2.FINISH_REASON_LENGTH: "length",
-}
 
 Sampled = tuple[Token, FinishReason | None]
 
@@ -50,15 +45,16 @@ class Dispatcher:
                     while not output.error:
                         now = time.monotonic()
                         if first:
-                            record.later_output(now - latest, len(output.token_ids))
+                            record.later_output(now - latest, len(output.tokens))
                         else:
                             first = now
                             _fill_in(receipt, output, first - began)
-                            record.first_output(receipt, len(output.token_ids))
-                        trail.add(output.token_ids)
+                            record.first_output(receipt, len(output.tokens))
+                        trail.add(output.tokens)
                         receipt.decode_seconds, latest = now - first, now
-                        for sampled in _unpack(output):
-                            yield sampled
+                        for token in output.tokens[:-1]:
+                            yield token, None
+                        yield output.tokens[-1], output.finish_reason
                         if output.finish_reason:
                             return
                         output = await outputs.get()  # an error, if the worker falls silent
@@ -94,7 +90,7 @@ class Dispatcher:
             decode.outdate()
             computing.forget_prompt(id(trail))
 
-    async def _first_output(self, outputs: Outputs) -> worker_pb2.Output:
+    async def _first_output(self, outputs: Outputs) -> Output:
         seconds = self._settings.first_token_seconds
         try:
             async with asyncio.timeout(seconds):
@@ -103,7 +99,7 @@ class Dispatcher:
             raise Overloaded(f"no token came in {seconds:g} s; retry later") from None
 
     async def _survive(
-        self, request: Request, trail: Trail, output: worker_pb2.Output, record: Record
+        self, request: Request, trail: Trail, output: Output, record: Record
     ) -> None:
         """Raise unless the request can go on."""
         cause = output.error_code
@@ -119,19 +115,9 @@ class Dispatcher:
             record.moved(cause)
 
 
-def _fill_in(receipt: Receipt, output: worker_pb2.Output, waited: float) -> None:
+def _fill_in(receipt: Receipt, output: Output, waited: float) -> None:
     receipt.cached_tokens = output.cached_tokens
     receipt.prefill_seconds = output.prefill_seconds
     receipt.transfer_seconds = output.transfer_seconds
     receipt.queue_seconds = max(0, waited - output.prefill_seconds - output.transfer_seconds)
-    if scores := output.prompt_logprobs:
-        receipt.prompt_logprobs = msgspec.msgpack.decode(scores, type=tuple[Token, ...])
-
-
-def _unpack(output: worker_pb2.Output) -> Iterator[Sampled]:
-    count = len(output.token_ids)
-    tops = tuple(zip(output.top_ids, output.top_logprobs, strict=True))
-    width = len(tops) // count
-    for i, token in enumerate(output.token_ids):
-        reason = _FINISH_REASONS.get(output.finish_reason) if i == count - 1 else None
-        yield Token(token, output.logprobs[i], tops[i * width : (i + 1) * width]), reason
+    receipt.prompt_logprobs = output.prompt_logprobs

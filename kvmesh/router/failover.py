@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvmesh.errors import Unavailable
+from kvmesh.request import Token
 from kvmesh.router.placement import Candidate
 
 # Why the router itself ended a request's stay on a worker.
@@ -25,9 +26,10 @@ class Trail:
     _source: Candidate | None = None  # of its first token
     _losses: list[int] = field(default_factory=list)  # how many tokens it had at each
 
-    def add(self, tokens: Sequence[int]) -> None:
+    def add(self, tokens: Sequence[Token]) -> None:
         self._source = self._source or self.worker
-        self.tokens += tokens
+        for token in tokens:
+            self.tokens.append(token.id)
 
     def choices(self, workers: list[Candidate], length: int) -> list[Candidate]:
         """Never other weights, and other arithmetic only if no worker has the same."""

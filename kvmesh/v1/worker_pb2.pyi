@@ -1,5 +1,4 @@
 from kvmesh.v1 import admin_pb2 as _admin_pb2
-from kvmesh.v1 import inference_pb2 as _inference_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -53,39 +52,11 @@ class SessionResponse(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
-    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    outputs: bytes
     heartbeat: Heartbeat
     stored: bytes
     evicted: bytes
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ...) -> None: ...
-
-class Output(_message.Message):
-    __slots__ = ("number", "token_ids", "logprobs", "top_ids", "top_logprobs", "finish_reason", "error", "error_code", "cached_tokens", "prompt_logprobs", "prefill_seconds", "transfer_seconds")
-    NUMBER_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
-    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
-    ERROR_FIELD_NUMBER: _ClassVar[int]
-    ERROR_CODE_FIELD_NUMBER: _ClassVar[int]
-    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
-    PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    TRANSFER_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    number: int
-    token_ids: _containers.RepeatedScalarFieldContainer[int]
-    logprobs: _containers.RepeatedScalarFieldContainer[float]
-    top_ids: _containers.RepeatedScalarFieldContainer[int]
-    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    finish_reason: _inference_pb2.FinishReason
-    error: str
-    error_code: str
-    cached_tokens: int
-    prompt_logprobs: bytes
-    prefill_seconds: float
-    transfer_seconds: float
-    def __init__(self, number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., finish_reason: _Optional[_Union[_inference_pb2.FinishReason, str]] = ..., error: _Optional[str] = ..., error_code: _Optional[str] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[bytes] = ..., prefill_seconds: _Optional[float] = ..., transfer_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, outputs: _Optional[bytes] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("status", "metrics_port", "model_digest", "fingerprint", "max_length", "arithmetic", "links", "block_size", "queued_tokens", "prefill_rate", "max_running")

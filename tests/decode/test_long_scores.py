@@ -9,7 +9,7 @@ from kvmesh.request import MAX_PROMPT_SCORES, Output, Token
 
 def test_several_prompts_worth_of_logprobs_go_in_several_messages():
     scores = (Token(10**5, 0.1, ((10**5, 0.1),) * 20),) * (MAX_PROMPT_SCORES // 21)
-    session, messages = Session(None), []
+    session, messages = Session(None, None), []
     job = SimpleNamespace(answered=True)
     for number in range(3):
         session._on_output(number, job, Output(0, (Token(1, 0),), prompt_logprobs=scores))
@@ -19,6 +19,7 @@ def test_several_prompts_worth_of_logprobs_go_in_several_messages():
     limit = dict(MESH_GRPC_OPTIONS)["grpc.max_receive_message_length"]
     sizes = [message.ByteSize() for message in messages]
     assert max(sizes) < limit < sum(sizes)
-    outputs = [output for message in messages for output in message.outputs]
-    assert [(o.number, *o.token_ids) for o in outputs] == [(n, t) for n in range(3) for t in (1, 2)]
-    assert outputs[4].prompt_logprobs == msgspec.msgpack.encode(scores)
+    decode = msgspec.msgpack.Decoder(list[tuple[int, Output]]).decode
+    outputs = [pair for message in messages for pair in decode(message.outputs)]
+    assert [(n, o.tokens[0].id) for n, o in outputs] == [(n, t) for n in range(3) for t in (1, 2)]
+    assert outputs[4][1].prompt_logprobs == scores

@@ -5,6 +5,7 @@ import pytest
 
 from kvmesh.blocks import block_names
 from kvmesh.errors import Unavailable
+from kvmesh.request import Token
 from kvmesh.router.failover import Trail
 from kvmesh.router.index import BlockIndex
 from kvmesh.router.placement import Candidate, Demand, Placement, place
@@ -105,13 +106,13 @@ def test_a_stream_resumes_on_its_own_weights_and_if_it_can_on_its_own_arithmetic
     rounding, foreign = worker("d2", arithmetic="b"), worker("d3", fingerprint="other")
     trail = Trail(worker=source)
     assert trail.choices([foreign], 10) == [foreign]  # it has no token yet
-    trail.add([5])
+    trail.add([Token(5, 0)])
     assert trail.choices([same, rounding, foreign], 10) == [same]
     assert trail.choices([rounding, foreign], 10) == [rounding]
     assert trail.choices([foreign], 10) == []
 
 
-@pytest.mark.parametrize(("tokens", "survived"), [([], 2), ([7], 5)])
+@pytest.mark.parametrize(("tokens", "survived"), [([], 2), ([Token(7, 0)], 5)])
 def test_a_request_outlives_a_bounded_number_of_workers(tokens, survived):
     trail = Trail()
     for _ in range(survived):

@@ -38,7 +38,9 @@ class FreeWorker(worker_pb2_grpc.WorkerServicer):
         self._beat = worker_pb2.Heartbeat(
             status={"role": "ROLE_DECODE", "state": "WORKER_STATE_READY", "blocks_total": 10**6},
             model_digest=describe(Checkpoint.open(model)).digest(),
-            **{"max_length": 4096, "block_size": 16, "max_running": 1024},
+            max_length=4096,
+            block_size=16,
+            max_running=1024,
         )
 
     async def Session(self, requests, context):
@@ -105,9 +107,14 @@ def main():
     command, ports = [sys.executable, "-m", "benchmarks.router"], (free_port(), free_port())
     with tempfile.TemporaryDirectory() as model:
         tiny.byte_level_tokenizer().save_pretrained(tiny.save_llama(model))
-        with Process(ports[0], command=command) as bare, Process(ports[1], model, command=command) as free:
+        with (
+            Process(ports[0], command=command) as bare,
+            Process(ports[1], model, command=command) as free,
+        ):
             bare.exit_code = free.exit_code = -15
-            worker = SimpleNamespace(role="decode", address=f"127.0.0.1:{ports[1]}", wait_for=free.wait_for)
+            worker = SimpleNamespace(
+                role="decode", address=f"127.0.0.1:{ports[1]}", wait_for=free.wait_for
+            )
             with route(model, worker) as mesh:
                 loads = {
                     "bare grpc.aio": (bare, over_grpc, f"127.0.0.1:{ports[0]}"),

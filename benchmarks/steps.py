@@ -52,7 +52,9 @@ def main():
     for count, sampling in (256, {}), (1024, {}), (2560, {}), (256, penalised):
         preparing, whole = measure(count, **sampling)
         kind = ", all with a penalty" if sampling else ""
-        print(f"{count} sequences{kind}: {preparing:.2f} ms to schedule and pack, {whole:.2f} in all")
+        print(
+            f"{count} sequences{kind}: {preparing:.2f} ms to schedule and pack, {whole:.2f} in all"
+        )
 
 
 if __name__ == "__main__":

@@ -55,10 +55,10 @@ def own_host_towards(peer: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def listen(host: str, port: int, flag: str = "") -> socket.socket:
+def listen(host: str, port: int, flag: str = "", shared: bool = False) -> socket.socket:
     try:
         family, _, _, _, address = _resolve(host, port)
-        return socket.create_server(address, family=family, backlog=2048)
+        return socket.create_server(address, family=family, backlog=2048, reuse_port=shared)
     except OSError as error:
         cause = (error.strerror or str(error)).split(" (while")[0].lower()
         cure = f"; choose another with --host or {flag}" if flag else ""

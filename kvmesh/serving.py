@@ -21,8 +21,13 @@ Job = Coroutine[Any, Any, None]
 class GrpcServer:
     """With standard health and reflection. It reports NOT_SERVING until told otherwise."""
 
-    def __init__(self, services: list[str], interceptors: Sequence[Any]) -> None:
-        self.server = grpc.aio.server(options=GRPC_OPTIONS, interceptors=interceptors)
+    def __init__(
+        self, services: list[str], interceptors: Sequence[Any], shared: bool = False
+    ) -> None:
+        """With `shared`, other processes listen on its port too."""
+        options = dict(GRPC_OPTIONS) | {"grpc.so_reuseport": int(shared)}
+        self._shared = shared
+        self.server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
         self._services = services
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
@@ -30,7 +35,8 @@ class GrpcServer:
         reflection.enable_server_reflection(names, self.server)
 
     def listen(self, host: str, port: int, flag: str, tls: grpc.ServerCredentials | None) -> None:
-        listen(host, port, flag).close()  # gRPC's own error would not say why
+        if not self._shared:
+            listen(host, port, flag).close()  # gRPC's own error would not say why
         add_port(self.server, join_address(host, port), tls)
 
     async def start(self) -> None:

@@ -16,20 +16,22 @@ from kvmesh.tracing import export_traces
 _SOCKET_VARIABLE = "_KVMESH_SUPERVISOR"
 _FIRST_DELAY, _LONGEST_DELAY, _STEADY_SECONDS = 0.5, 30.0, 60.0
 _STOP_SECONDS = 4
-_TICK_SECONDS, _FROZEN_SECONDS = 0.1, 30
+TICK_SECONDS, _FROZEN_SECONDS = 0.1, 30
 _PULSE = b"\0"
 
 _supervisor: socket.socket | None = None
 
 
 class Signals:
-    """SIGTERM lets streams finish first. Ctrl-C and SIGHUP do not."""
+    """SIGTERM lets streams finish first. Ctrl-C, SIGHUP and a supervisor's SIGUSR1 do not."""
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
         self.hurry = False
-        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
+        for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1:
+            # SIGHUP is ignored under nohup, and SIGINT under a supervisor that handles it.
+            ignored = signal.getsignal(number) == signal.SIG_IGN
+            if not ignored or (number != signal.SIGHUP and not _supervisor):
                 signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
@@ -57,7 +59,7 @@ class Child:
             self._said += self._socket.recv(1 << 16, socket.MSG_DONTWAIT).replace(_PULSE, b"")
             self._quiet = 0.0
         except OSError:
-            self._quiet += _TICK_SECONDS
+            self._quiet += TICK_SECONDS
         if code is None:
             if self._quiet > _FROZEN_SECONDS and not self._said:
                 self._said = f"{self.name} was frozen for {_FROZEN_SECONDS} s".encode()
@@ -100,13 +102,19 @@ class Child:
 
 def supervise(children: list[Child], signals: Signals, drain_seconds: float) -> None:
     """Until a signal comes, and then until the router, which is the first child, has drained."""
-    while not signals.stopping.wait(_TICK_SECONDS):
+    while not signals.stopping.wait(TICK_SECONDS):
         for child in children:
             child.keep_running()
-    router, deadline = children[0].process, time.monotonic() + drain_seconds + _STOP_SECONDS
-    router.terminate()
-    while not signals.hurry and router.poll() is None and time.monotonic() < deadline:
-        time.sleep(0.02)
+    drain_all(children[:1], signals, drain_seconds)
+
+
+def drain_all(children: list[Child], signals: Signals, seconds: float) -> None:
+    deadline = time.monotonic() + seconds + _STOP_SECONDS
+    for child in children:
+        child.process.terminate()
+    for child in children:
+        while not signals.hurry and child.process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.02)
 
 
 def stop(children: list[Child]) -> None:

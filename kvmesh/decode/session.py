@@ -11,13 +11,13 @@ from kvmesh.decode.job import Job
 from kvmesh.decode.lease import hold_lease
 from kvmesh.engine.handle import EngineHandle
 from kvmesh.engine.loop import Admitted, Event
-from kvmesh.errors import InvalidRequest, RequestError, Unavailable, from_grpc_code
+from kvmesh.errors import InvalidRequest, RequestError, Unavailable
 from kvmesh.fill import Fill, FillResult
 from kvmesh.logs import about, log
 from kvmesh.metrics import WorkerMetrics
 from kvmesh.request import Output, Request, SamplingParams
 from kvmesh.tracing import Span
-from kvmesh.v1 import inference_pb2, worker_pb2
+from kvmesh.v1 import worker_pb2
 
 _MESSAGE_OUTPUTS = 4096
 

@@ -1,19 +1,21 @@
 """The Admin gRPC service."""
 
+from collections.abc import Callable
+
 import grpc
 
 from kvmesh.errors import InvalidRequest
 from kvmesh.router.pools import Pools
-from kvmesh.serving import Lifetime, errors_as_status
+from kvmesh.serving import errors_as_status
 from kvmesh.v1 import admin_pb2 as pb
 
 Context = grpc.aio.ServicerContext
 
 
 class AdminFront:
-    def __init__(self, pools: Pools, lifetime: Lifetime) -> None:
+    def __init__(self, pools: Pools, drain_router: Callable[[], None]) -> None:
         self._pools = pools
-        self._lifetime = lifetime
+        self._drain_router = drain_router
 
     async def GetStatus(
         self, request: pb.GetStatusRequest, context: Context
@@ -37,7 +39,7 @@ class AdminFront:
             if bool(request.worker) == request.router:
                 raise InvalidRequest("name either a worker or the router")
             if request.router:
-                self._lifetime.drain()
+                self._drain_router()
             else:
                 await self._pools.find(request.worker).drain()
             return pb.DrainResponse()

@@ -19,7 +19,7 @@ from kvmesh.router.placement import Demand, Placement
 from kvmesh.router.pools import Pools
 from kvmesh.router.record import Record, recording
 from kvmesh.settings import RouterSettings
-from kvmesh.v1 import inference_pb2, worker_pb2
+from kvmesh.v1 import worker_pb2
 
 Sampled = tuple[Token, FinishReason | None]
 

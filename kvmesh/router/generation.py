@@ -44,7 +44,7 @@ class Generator:
 
     async def accept(self, id: str, size: int, read: Callable[[], Ask]) -> Accepted:
         """`read` converts a request of `size` bytes. It runs on a thread, as do the checks."""
-        self.pools.check_open()
+        await self.pools.check_open()
         max_length = self.pools.max_length()
 
         def check(ask: Ask) -> Accepted:

@@ -5,6 +5,7 @@ import contextlib
 import gc
 import resource
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import grpc
 import uvicorn
@@ -24,6 +25,7 @@ from kvmesh.router.grpc_front import GrpcFront
 from kvmesh.router.openai_front import create_app
 from kvmesh.router.pools import Pools
 from kvmesh.router.record_fronts import GrpcRecords, HttpRecords
+from kvmesh.router.siblings import Siblings
 from kvmesh.serving import GrpcServer, Lifetime, wait_for
 from kvmesh.settings import (
     DiscoverySettings,
@@ -47,39 +49,43 @@ class _HttpServer(uvicorn.Server):
         yield  # they are `Lifetime`'s
 
 
-def run_router(
-    name: str,
-    settings: RouterSettings,
-    discovery: DiscoverySettings,
-    hub: HubSettings,
-    text: TextSettings,
-    access: FrontAccess,
-    mesh_access: MeshAccess,
-    drain: DrainSettings,
-    metrics: MetricSettings,
-) -> None:
-    roles, gate, membership = discovery.roles(), Gate(access, settings), Membership(mesh_access)
-    credentials = None
+@dataclass(frozen=True)
+class RouterSetup:
+    model: str
+    settings: RouterSettings
+    discovery: DiscoverySettings
+    hub: HubSettings
+    text: TextSettings
+    access: FrontAccess
+    mesh_access: MeshAccess
+    drain: DrainSettings
+    metrics: MetricSettings
+    siblings: Siblings | None
+
+
+def run_router(setup: RouterSetup) -> None:
+    settings, access, discovery = setup.settings, setup.access, setup.discovery
+    roles, gate, membership = (
+        discovery.roles(),
+        Gate(access, settings),
+        Membership(setup.mesh_access),
+    )
+    tls = None
     if access.tls:
-        credentials = grpc.ssl_server_credentials(
-            [key_pair(access.tls_cert, access.tls_key, "--tls")]
-        )
-    settings.check_ports()
+        tls = grpc.ssl_server_credentials([key_pair(access.tls_cert, access.tls_key, "--tls")])
     if not is_loopback(settings.host) and not access.api_key:
         log.warning("anyone who can reach %s can use this router; see --api-key", settings.host)
     _allow_open_files(settings.max_requests + 4096)
-    checkpoint = Checkpoint.open(name, hub.revision, code=text.trust_remote_code)
+    checkpoint = Checkpoint.open(setup.model, setup.hub.revision, setup.text.trust_remote_code)
     shape = describe(checkpoint)
-    model = TextModel.load(checkpoint, shape, settings.served_model_name or name, text)
+    model = TextModel.load(checkpoint, shape, settings.served_model_name or setup.model, setup.text)
     pools = Pools(shape.digest(), membership, discovery.wait_for_workers, settings.failover_seconds)
-
     gc.freeze()  # or each full collection stalls every stream to walk all that was imported
 
     async def serve() -> None:
         generator = Generator(model, pools, settings)
-        export_gauges(generator.metrics, pools, metrics)
-        router = _Router(generator, gate, settings, access, credentials)
-        await router.run(roles, drain.drain_seconds)
+        export_gauges(generator.metrics, pools, setup.metrics)
+        await _Router(setup, generator, gate, tls).run(roles)
 
     uvloop.new_event_loop().run_until_complete(serve())  # the process then exits, tasks and all
 
@@ -87,43 +93,47 @@ def run_router(
 class _Router:
     def __init__(
         self,
+        setup: RouterSetup,
         generator: Generator,
         gate: Gate,
-        settings: RouterSettings,
-        access: FrontAccess,
-        credentials: grpc.ServerCredentials | None,
+        tls: grpc.ServerCredentials | None,
     ) -> None:
         self._lifetime, self._pools, self._gate = Lifetime(), generator.pools, gate
-        host, metrics = settings.host, generator.metrics
-        self._listener = listen(host, settings.http_port, "--http-port")
+        self._setup, self._metrics = setup, generator.metrics
+        settings, siblings, metrics = setup.settings, setup.siblings, generator.metrics
+        host, shared = settings.host, siblings is not None
+        self._listener = listen(host, settings.http_port, "--http-port", shared)
         services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
-        self._grpc = GrpcServer(services, [GrpcRecords(metrics), GrpcGate(gate, metrics)])
-        self._grpc.listen(host, settings.grpc_port, "--grpc-port", credentials)
+        self._grpc = GrpcServer(services, [GrpcRecords(metrics), GrpcGate(gate, metrics)], shared)
+        self._grpc.listen(host, settings.grpc_port, "--grpc-port", tls)
         GrpcFront(generator).add_to(self._grpc.server)
-        add_AdminServicer_to_server(AdminFront(self._pools, self._lifetime), self._grpc.server)
+        admin = AdminFront(self._pools, siblings.drain_all if siblings else self._lifetime.drain)
+        add_AdminServicer_to_server(admin, self._grpc.server)
         config = uvicorn.Config(
-            HttpRecords(HttpGate(create_app(generator), gate, metrics), metrics),
+            HttpRecords(HttpGate(create_app(generator, siblings), gate, metrics), metrics),
             log_config=None,  # its warnings take our format
             log_level="warning",
             lifespan="off",
             ws="none",
             # Longer than clients keep an idle connection, or one would close as it is being reused.
             timeout_keep_alive=120,
-            ssl_certfile=access.tls_cert or None,
-            ssl_keyfile=access.tls_key or None,
+            ssl_certfile=setup.access.tls_cert or None,
+            ssl_keyfile=setup.access.tls_key or None,
         )
         self._http = _HttpServer(config)
-        url = f"{'https' if access.tls else 'http'}://{join_address(host, settings.http_port)}"
+        url = f"{'https' if tls else 'http'}://{join_address(host, settings.http_port)}"
         log.info("listening on %s and gRPC %s", url, join_address(host, settings.grpc_port))
 
-    async def run(self, roles: dict[str, str], drain_seconds: float) -> None:
+    async def run(self, roles: dict[str, str]) -> None:
         await self._grpc.start()
+        siblings = self._setup.siblings
         await self._lifetime.run(
-            lambda: self._drain(drain_seconds),
+            self._drain,
             self._http.serve([self._listener]),
             self._pools.follow(roles),
             self._report_health(),
             self._gate.drop_stuck_clients(),
+            *([siblings.offer(self._metrics.registry)] if siblings else []),
         )
         self._gate.draining = self._http.should_exit = True
         self._pools.close()
@@ -131,7 +141,8 @@ class _Router:
         flushed = wait_for(lambda: not open_connections, _FLUSH_SECONDS)
         await asyncio.gather(self._grpc.stop(_FLUSH_SECONDS), flushed)
 
-    async def _drain(self, seconds: float) -> None:
+    async def _drain(self) -> None:
+        seconds = self._setup.drain.drain_seconds
         log.info("draining %d request(s), for at most %g s", len(self._gate.tickets), seconds)
         self._gate.draining = self._pools.draining = True
         self._pools.changed.set()

@@ -19,6 +19,7 @@ from kvmesh.network import MAX_MESSAGE_BYTES
 from kvmesh.router.generation import Event, Generator
 from kvmesh.router.openai_replies import ChatReply, CompletionReply, Reply, error_reply
 from kvmesh.router.openai_requests import Body, ChatBody, CompletionBody
+from kvmesh.router.siblings import Siblings
 from kvmesh.text.ask import Ask, check_request_id
 
 _BODY_SECONDS = 60
@@ -30,7 +31,7 @@ _ERROR_HEADERS = {
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
 
-def create_app(generator: Generator) -> FastAPI:
+def create_app(generator: Generator, siblings: Siblings | None) -> FastAPI:
     app = FastAPI(openapi_url=None)
     model, pools, created = generator.model, generator.pools, int(time.time())
 
@@ -57,7 +58,12 @@ def create_app(generator: Generator) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(generator.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        text = await siblings.scrape() if siblings else generate_latest(generator.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @app.exception_handler(RequestError)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        return error_response(error, secrets.token_hex(12))
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:

@@ -13,6 +13,7 @@ from kvmesh.router.failover import DRAINED
 from kvmesh.router.index import BlockIndex
 from kvmesh.router.member import Member
 from kvmesh.router.placement import Candidate
+from kvmesh.serving import wait_for
 from kvmesh.v1 import admin_pb2
 
 _RECENT_PLACEMENTS = 16  # remembered for each worker
@@ -70,7 +71,9 @@ class Pools:
     def serving(self) -> bool:
         return self._decoding and not self.draining
 
-    def check_open(self) -> None:
+    async def check_open(self) -> None:
+        if not self._decoding and not self._open_until:
+            await wait_for(lambda: self._decoding, 1)  # a sibling may have heard a moment sooner
         if not self._decoding and time.monotonic() >= self._open_until:
             raise Unavailable("the workers are not ready; see `kvmesh status`, and retry")
 

@@ -32,7 +32,16 @@ class RouterSettings(Settings):
         "How to choose a decode worker; round-robin is a baseline for benchmarks.",
         choices=("cache-aware", "round-robin"),
     )
-    max_requests: int = setting(8192, "Most requests in the router; more are refused.", low=1)
+    router_processes: int = setting(
+        1,
+        "Processes that share the router's ports, to use more cores.",
+        low=1,
+        high=256,
+        alias="api_server_count",
+    )
+    max_requests: int = setting(
+        8192, "Most requests in each router process; more are refused.", low=1
+    )
     max_queued_requests: int = setting(
         1024, "Most requests for each worker beyond its --max-num-seqs.", low=0, high=2048
     )

@@ -132,7 +132,9 @@ def straight_to(decode, source):
 
     with grpc.insecure_channel(decode.address) as channel:
         for response in worker_pb2_grpc.WorkerStub(channel).Session(requests(), timeout=30):
-            for _, output in msgspec.msgpack.decode(response.outputs, type=list[tuple[int, Output]]):
+            for _, output in msgspec.msgpack.decode(
+                response.outputs, type=list[tuple[int, Output]]
+            ):
                 tokens += [token.id for token in output.tokens]
                 logprobs += [token.logprob for token in output.tokens]
     return tokens, logprobs

@@ -9,7 +9,8 @@ import threading
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import grpc
@@ -18,7 +19,7 @@ import pytest
 from kvmesh.v1 import admin_pb2, inference_pb2
 from tests.support import tiny
 from tests.support.fleet import Post, await_ready, fleet, status_of
-from tests.support.processes import route, run_kvmesh, scrape, wait_until
+from tests.support.processes import is_gone, route, run_kvmesh, scrape, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -103,6 +104,24 @@ def test_a_late_router_learns_the_caches_and_hands_off_only_long_prompts(mesh, t
             token_ids=tiny.prompts([2000], seed=6)[0], max_tokens=9, ignore_eos=True
         )
         assert min(last.timings.prefill_seconds, last.timings.decode_seconds) >= 0.003
+
+
+def test_a_routers_processes_share_its_ports_and_sum_their_metrics(mesh, tiny_model):
+    with route(tiny_model, *mesh.posts, flags=["--router-processes", 2]) as wide:
+        wait_until(lambda: wide.process.log.count("serving;") == 2)
+        with ExitStack() as stack:
+            for _ in range(24):
+                held = stack.enter_context(closing(HTTPConnection("127.0.0.1", wide.http_port)))
+                held.request("POST", "/v1/completions", b'{"prompt": [5], "max_tokens": 1}')
+                assert held.getresponse().status == 200
+            for process in (family := wide.process.family()):
+                ends = [c.laddr.port for c in process.net_connections("tcp") if c.raddr]
+                assert len(family) == 2 and wide.http_port in ends
+        metrics = scrape(wide.url + "/metrics")
+        assert metrics["kvmesh_output_tokens_total"] == 24
+        assert metrics["kvmesh_workers decode ready"] == 2
+        assert run_kvmesh("drain", "--router", "--target", wide.target).returncode == 0
+        assert wide.process.popen.wait(20) == 0 and all(map(is_gone, family))
 
 
 def test_roles_change_under_load(mesh):

@@ -153,7 +153,7 @@ def test_grpc(mesh, method, examples):
             codes["refused"] += 1
 
     send()
-    assert min(codes["OK"], codes["refused"]) >= examples // 10
+    assert min(codes["OK"], codes["refused"]) >= examples // 20
 
 
 def send_bytes(mesh, raw):

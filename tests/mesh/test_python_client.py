@@ -14,7 +14,7 @@ from tests.support.processes import Mesh, Process, free_port, scrape, wait_until
 
 CHAT = [{"role": "user", "content": "Hello world"}]
 SAMPLED = {"seed": 3, "max_tokens": 12, "ignore_eos": True}
-ENDLESS = {"max_tokens": 3000, "ignore_eos": True, "n": 2}
+ENDLESS = {"max_tokens": 3000, "ignore_eos": True, "n": 32}
 SWITCH = {
     "properties": {"on": {"type": "boolean"}},
     "required": ["on"],
@@ -103,14 +103,15 @@ def test_answers_and_errors_carry_the_request_id(mesh, client):
     assert error.value.request_id == "mine"
 
 
-def test_a_deadline_or_a_closed_stream_stops_every_choice(client, cancelled):
+def test_a_deadline_or_a_closed_stream_stops_every_choice(mesh, client, cancelled):
     stream = client.stream([5], **ENDLESS)
     next(stream)
     stream.close()
     cancelled(1)
     with pytest.raises(kvmesh.CallError, match="DEADLINE_EXCEEDED"):
-        client.generate([5], **{**ENDLESS, "n": 128}, timeout=1)
-    cancelled(2)
+        client.generate([5], timeout=0.3, **ENDLESS)
+    wait_until(lambda: not scrape(mesh.url + "/metrics")["kvmesh_requests_active"])
+    mesh.wait_idle()
 
 
 def test_the_async_client_does_the_same(mesh, client, cancelled):

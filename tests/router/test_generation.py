@@ -21,6 +21,7 @@ from kvmesh.router.intake import Intake
 from kvmesh.router.openai_front import create_app
 from kvmesh.settings import RouterSettings
 from kvmesh.text.ask import Ask
+from tests.support import tiny
 from tests.support.chats import HERMES, LLAMA, continuation, text_model
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -53,9 +54,11 @@ class Scripted:
             self.running -= 1
 
     async def post(self, **fields):
+        route = "/v1/completions" if "prompt" in fields else "/v1/chat/completions"
+        body = fields if "prompt" in fields else {"messages": CHAT, **fields}
         transport = httpx.ASGITransport(create_app(self.generator))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
-            return await http.post("/v1/chat/completions", json={"messages": CHAT, **fields})
+            return await http.post(route, json=body)
 
     @asynccontextmanager
     async def client(self):
@@ -113,6 +116,14 @@ def test_whole_streamed_and_grpc_replies_have_the_same_parts(
         assert len({call["id"] for call in made}) == calls
         assert choice["finish_reason"] == ("tool_calls" if calls else "stop")
     assert script.running == 0
+
+
+def test_an_echo_has_no_space_that_sentencepiece_added_and_the_answer_keeps_its_own():
+    script = Scripted(text_model(LLAMA, tiny.sentencepiece_tokenizer), " world")
+    [choice] = asyncio.run(script.post(prompt="world 好", echo=True, logprobs=0)).json()["choices"]
+    assert choice["text"] == "world 好 world"
+    assert choice["logprobs"]["tokens"][:3] == ["<s>", " world", " "]
+    assert choice["logprobs"]["text_offset"] == [0, 0, 5, 6, 7, 7, 7, 13]
 
 
 def test_the_openai_package_can_gather_choices_that_begin_out_of_order():

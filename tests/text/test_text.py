@@ -156,7 +156,9 @@ def test_every_eos_id_of_the_generation_config_counts(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
     assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {2}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {7, 9}
+    shape = SimpleNamespace(vocab_size=10)
+    model = TextModel.load(Checkpoint.open(str(tmp_path)), shape, "tiny", TextSettings())
+    assert Ask([[1]]).accept(model, 9).choices[0].sampling.stop_token_ids == {7, 9}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
     with pytest.raises(StartupError, match="use token ids"):
         Checkpoint.open(str(tmp_path)).eos_token_ids()

@@ -74,7 +74,10 @@ async def main():
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
         with serve(tiny.SMOL, *FLAGS, "--prefill", 0) as mesh:
             await throughput(http, mesh.url)
-        with tempfile.TemporaryDirectory() as folder, serve(tiny.save_llama(folder), *FLAGS) as mesh:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            serve(tiny.save_llama(folder), *FLAGS) as mesh,
+        ):
             await memory(http, mesh)
 
 

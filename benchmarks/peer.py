@@ -10,7 +10,6 @@ import random
 import statistics
 import sys
 import time
-from contextlib import suppress
 
 import aiohttp
 

@@ -56,7 +56,7 @@ class Scripted:
     async def post(self, **fields):
         route = "/v1/completions" if "prompt" in fields else "/v1/chat/completions"
         body = fields if "prompt" in fields else {"messages": CHAT, **fields}
-        transport = httpx.ASGITransport(create_app(self.generator))
+        transport = httpx.ASGITransport(create_app(self.generator, None))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
             return await http.post(route, json=body)
 

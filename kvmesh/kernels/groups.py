@@ -23,9 +23,11 @@ _NCCL_ENVIRONMENT = {
 }
 
 
-def prepare_nccl() -> None:
+def prepare_nccl(loopback: bool) -> None:
     """Call this before links open: changing the environment races with threads that read it."""
     os.environ.update(_NCCL_ENVIRONMENT)
+    if loopback:  # left to itself, NCCL listens on the first interface that is not
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 
 
 def host_store(host: str, seconds: float) -> dist.TCPStore:

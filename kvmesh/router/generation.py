@@ -7,7 +7,7 @@ from contextlib import aclosing
 from functools import partial
 from typing import NamedTuple
 
-from kvmesh.errors import RequestError
+from kvmesh.errors import Overloaded, RequestError
 from kvmesh.metrics import RouterMetrics
 from kvmesh.router.dispatch import Dispatcher
 from kvmesh.router.intake import Intake
@@ -76,8 +76,8 @@ class Generator:
                     if not unfinished:
                         outcome = "length" if delta.finish_reason == "length" else "stop"
                     yield Event(choice, delta, tokens, not unfinished)
-        except RequestError:
-            outcome = "failed"
+        except RequestError as error:
+            outcome = "refused" if began and isinstance(error, Overloaded) else "failed"
             raise
         finally:
             metrics.active.dec()

@@ -31,7 +31,7 @@ _TOKENS, _SECONDS = 1024, 90  # one block, of 64 MiB over the layers
 
 class _End:
     def __init__(self, name: str, device: torch.device, transport: str) -> None:
-        prepare_nccl()
+        prepare_nccl(loopback=True)
         ops = ReferenceOps(device, torch.float16)
         self.cache = ops.cache(_SHAPE.layers, 1, _SHAPE.kv_heads, _TOKENS, _SHAPE.head_size).zero_()
         self.news: list[Counted | LinkRate] = []

@@ -25,6 +25,7 @@ from kvmesh.models.decoder import Decoder
 from kvmesh.models.parallel import Pipeline, TensorGroup
 from kvmesh.models.sources import Dummy, Files, Source
 from kvmesh.models.weights import Weights
+from kvmesh.network import is_loopback
 from kvmesh.worker.messages import Setup
 
 START_SECONDS = 4 * 3600  # for the slowest rank's download; a rank that dies is noticed at once
@@ -65,6 +66,7 @@ def load(setup: Setup, place: Place) -> Loaded:
     settings, shape = plan.settings, plan.shape
     local_rank, local_ranks = place.local()
     device = _device(plan, local_rank, local_ranks)
+    prepare_nccl(is_loopback(setup.host) and not place.on_many_nodes)
     own = budget(plan, place.rank, _available(plan, device, local_ranks))
     log.info("rank %d %s", place.rank, own.describe(plan))
     blocks = min(place.exchange("blocks", own.blocks))
@@ -124,7 +126,6 @@ def _device(plan: Plan, local_rank: int, local_ranks: int) -> torch.device:
         name = torch.cuda.get_device_name(device)
         raise StartupError(f"{name} is older than sm_80; use an Ampere or later, or --device cpu")
     torch.cuda.set_device(device)
-    prepare_nccl()
     return device
 
 

@@ -223,6 +223,7 @@ def test_overload_is_refused_at_once_and_a_router_drains(mesh, tiny_model):
         with pytest.raises(urllib.error.HTTPError) as refused:
             urllib.request.urlopen(tight.url + "/v1/completions", b'{"prompt": [5]}')
         assert (refused.value.code, refused.value.headers["Retry-After"]) == (429, "1")
+        assert scrape(tight.url + "/metrics")["kvmesh_requests_total refused"] == 1
         with socket.create_connection(("127.0.0.1", tight.http_port)) as slow:
             slow.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 9\r\n\r\n")
             wait_until(lambda: "holds 6 requests" in str(tight.http("/v1/completions", {})))

@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvmesh.errors import RequestError
+from kvmesh.errors import InvalidRequest, RequestError
 from kvmesh.metrics import RouterMetrics
 from kvmesh.router.gate import Gate
 from kvmesh.router.openai_front import error_response
 from kvmesh.serving import errors_as_status, refusal
+from kvmesh.text.ask import check_request_id
 
 _OPEN_ROUTES = "/health", "/live", "/metrics"  # for probes and scrapers
 
@@ -40,7 +42,10 @@ class HttpGate:
                     await self._app(scope, counted, ticket.watching(send))
         except RequestError as error:
             self._refused.inc()
-            await error_response(error, secrets.token_hex(12))(scope, receive, send)
+            id = secrets.token_hex(12)
+            with contextlib.suppress(InvalidRequest):
+                id = check_request_id(Headers(scope=scope).get("x-request-id", "")) or id
+            await error_response(error, id)(scope, receive, send)
 
 
 class GrpcGate(grpc.aio.ServerInterceptor):

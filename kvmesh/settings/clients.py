@@ -17,7 +17,7 @@ class ClientSettings(Settings):
 @dataclass(frozen=True)
 class AnswerSettings(Settings):
     max_tokens: int = setting(256, "Most tokens in an answer.")
-    temperature: float | None = setting(None, "0 is greedy. By default 1.")
+    temperature: float | None = setting(None, "0 is greedy. By default, the model's or 1.")
     top_k: int | None = setting(None, "Sample from this many of the likeliest tokens.")
     top_p: float | None = setting(None, "Sample from the likeliest tokens that hold this share.")
     min_p: float | None = setting(None, "Drop tokens under this fraction of the likeliest.")

@@ -65,5 +65,12 @@ def listen(host: str, port: int, flag: str = "", shared: bool = False) -> socket
         raise StartupError(f"cannot listen on {join_address(host, port)}: {cause}{cure}") from None
 
 
+def drop_deaf_peers(listener: socket.socket, seconds: float) -> None:
+    """Closing a connection waits for its last bytes to be taken. On Linux, bound that wait."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        milliseconds = min(int(1000 * seconds), 2**31 - 1)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+
+
 def _resolve(host: str, port: int) -> tuple:
     return min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda row: row[0])

@@ -79,7 +79,7 @@ def serve(
             ",".join(addresses["prefill"]), ",".join(addresses["decode"]), wait_for_workers=True
         )
         command = command_line("router", model, router, discovery, text, access, metrics, *shared)
-        children.insert(0, Child("the router", *command))
+        children.insert(0, Child("the router", *command, first_only="--wait-for-workers"))
         if _await_ready(router, access, children, signals.stopping):
             # On a thread, since a long answer must not keep Ctrl-C or a restart waiting.
             arguments = router, access, sample_prompt

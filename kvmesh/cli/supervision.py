@@ -44,13 +44,17 @@ class Child:
     _socket: socket.socket
     _said: bytes  # its last words
 
-    def __init__(self, name: str, arguments: list[str], variables: dict[str, str]) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], variables: dict[str, str], first_only: str = ""
+    ) -> None:
+        """`first_only` is one of its arguments, which a restart leaves out."""
         self.name = name
         self._arguments = arguments
         self._variables = variables
         self._delay = _FIRST_DELAY
         self._restart_at: float | None = None
         self._start()
+        self._arguments = [argument for argument in arguments if argument != first_only]
 
     def failure(self) -> str | None:
         """Why it exited, if it has. Call this at each tick: it also kills one that has frozen."""

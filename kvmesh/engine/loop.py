@@ -121,7 +121,7 @@ class Engine:
         self, key: int, request: Request, fill: bool = False, to: Destination | None = None
     ) -> None:
         """With `fill`, its prompt's KV is to be received, or sent `to` another replica."""
-        if self._inbox.qsize() + self.load.waiting >= MAX_WAITING:
+        if self._inbox.qsize() + self.load.waiting >= MAX_WAITING and not request.output:
             raise Overloaded(f"{MAX_WAITING} requests are waiting for this worker; retry later")
         sequence = Sequence(key, request, fill)
         self._inbox.put(partial(self._add, sequence, to))

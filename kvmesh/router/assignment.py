@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import time
+from dataclasses import replace
 
 from kvmesh.blocks import block_names, root_name
-from kvmesh.errors import Overloaded, Unavailable
+from kvmesh.errors import Unavailable
 from kvmesh.request import Request, SamplingParams
 from kvmesh.router.failover import RETRY_SECONDS, Trail
 from kvmesh.router.placement import Candidate, Demand, Placement, decoders, place
@@ -30,13 +31,16 @@ class Assigner:
             workers = [worker for worker in workers if worker.role == "decode"]
         else:
             cached = self._cached(tokens, request.cache_salt)
-        queue = self._settings.max_queued_requests if trail.refusable else 2**31
+        queue = self._settings.max_queued_requests
         demand = Demand(len(tokens), sampling.max_tokens - len(trail.tokens), cached, queue)
         if self._settings.placement == "round-robin":
             workers = self._in_turn(workers, demand)
-        placement = place(workers, demand, self._settings.remote_prefill_min_tokens)
-        if placement is None:
-            raise Overloaded("every decode worker's queue is full; retry later")
+        least = self._settings.remote_prefill_min_tokens
+        # What has been let in is never refused for want of a place in a queue.
+        placement = place(workers, demand, least) or place(
+            workers, replace(demand, max_queue=2**31), least
+        )
+        assert placement
         return placement, demand
 
     async def _await_workers(self, trail: Trail, length: int) -> list[Candidate]:
@@ -68,6 +72,6 @@ class Assigner:
         return cached
 
     def _in_turn(self, workers: list[Candidate], demand: Demand) -> list[Candidate]:
-        able = decoders(workers, demand)
+        able = decoders(workers, demand) or decoders(workers, replace(demand, max_queue=2**31))
         turn = next(self._turns) % max(len(able), 1)
         return able[turn : turn + 1] + [worker for worker in workers if worker.role == "prefill"]

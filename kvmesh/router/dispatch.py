@@ -31,11 +31,17 @@ class Dispatcher:
         self._metrics = metrics
         self._assigner = Assigner(pools, settings)
 
+    def check_room(self) -> None:
+        queue = self._settings.max_queued_requests
+        decodes = [worker for worker in self._pools.candidates() if worker.role == "decode"]
+        if decodes and all(worker.load >= worker.seats + queue for worker in decodes):
+            raise Overloaded("every decode worker's queue is full; retry later")
+
     async def run(
-        self, request: Request, sampling: SamplingParams, receipt: Receipt, refusable: bool
+        self, request: Request, sampling: SamplingParams, receipt: Receipt
     ) -> AsyncGenerator[Sampled, None]:
         """Failover is the same request sent again, with the tokens so far marked as output."""
-        trail, began, first, latest = Trail(refusable), time.monotonic(), 0.0, 0.0
+        trail, began, first, latest = Trail(), time.monotonic(), 0.0, 0.0
         with recording(self._metrics, request.id) as record:
             while True:
                 placement, demand = await self._assigner.assign(request, sampling, trail)
@@ -67,7 +73,7 @@ class Dispatcher:
         """Its outputs on one decode worker, and the worker that computes its prompt."""
         decode = self._pools.workers[placement.decode]
         computing = self._pools.workers.get(placement.prefill, decode)
-        trail.worker, trail.refusable = decode.candidate, False
+        trail.worker = decode.candidate
         start = worker_pb2.Start(
             request_id=request.id,
             traceparent=record.span.traceparent,

@@ -20,7 +20,6 @@ _FRUITLESS_LOSSES = 3  # with no new token between them
 class Trail:
     """What a request has been through."""
 
-    refusable: bool = True  # by a full queue, until it has had a place in one
     tokens: list[int] = field(default_factory=list)
     worker: Candidate | None = None  # where it ran last
     _source: Candidate | None = None  # of its first token

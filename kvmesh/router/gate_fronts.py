@@ -3,6 +3,7 @@
 import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -17,6 +18,7 @@ from kvmesh.serving import errors_as_status, refusal
 from kvmesh.text.ask import check_request_id
 
 _OPEN_ROUTES = "/health", "/live", "/metrics"  # for probes and scrapers
+_SLICE_BYTES = 64 << 10
 
 
 class HttpGate:
@@ -39,13 +41,23 @@ class HttpGate:
                         self._gate.count_body(ticket, len(message.get("body", b"")))
                         return message
 
-                    await self._app(scope, counted, ticket.watching(send))
+                    await self._app(scope, counted, partial(_in_slices, ticket.watching(send)))
         except RequestError as error:
             self._refused.inc()
             id = secrets.token_hex(12)
             with contextlib.suppress(InvalidRequest):
                 id = check_request_id(Headers(scope=scope).get("x-request-id", "")) or id
             await error_response(error, id)(scope, receive, send)
+
+
+async def _in_slices(send: Send, message: Message) -> None:
+    """The server waits for a client only before a write, so it would buffer a long reply whole."""
+    body = message.get("body", b"")
+    for start in range(0, len(body) - _SLICE_BYTES, _SLICE_BYTES):
+        await send({**message, "body": body[start : start + _SLICE_BYTES], "more_body": True})
+    if len(body) > _SLICE_BYTES:
+        message = {**message, "body": body[(len(body) - 1) // _SLICE_BYTES * _SLICE_BYTES :]}
+    await send(message)
 
 
 class GrpcGate(grpc.aio.ServerInterceptor):

@@ -62,6 +62,7 @@ class Generator:
         metrics.prompt_tokens.inc(accepted.prompt_tokens)
         tokens, unfinished = 0, len(accepted.choices)
         try:
+            self._dispatcher.check_room()  # a reply is refused whole, or not at all
             async with aclosing(self._all_choices(accepted)) as deltas:
                 async for choice, delta in deltas:
                     if began:
@@ -94,8 +95,7 @@ class Generator:
     async def _answer(self, accepted: Accepted, choice: Choice) -> Deltas:
         answer = Answer(self.model, accepted.stop, choice.sampling.min_tokens, accepted.syntax)
         echo = choice.echo is not None
-        refusable = choice is accepted.choices[0]  # a reply is refused whole, or not at all
-        tokens = self._dispatcher.run(choice.request, choice.sampling, choice.receipt, refusable)
+        tokens = self._dispatcher.run(choice.request, choice.sampling, choice.receipt)
         async with aclosing(tokens):
             async for token, reason in tokens:
                 for delta in echoed(choice) if echo else ():

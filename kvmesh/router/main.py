@@ -15,7 +15,7 @@ from kvmesh.access import Membership, key_pair
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.logs import log
 from kvmesh.models.families import describe
-from kvmesh.network import is_loopback, join_address, listen
+from kvmesh.network import drop_deaf_peers, is_loopback, join_address, listen
 from kvmesh.router.admin_front import AdminFront
 from kvmesh.router.gate import Gate
 from kvmesh.router.gate_fronts import GrpcGate, HttpGate
@@ -103,6 +103,7 @@ class _Router:
         settings, siblings, metrics = setup.settings, setup.siblings, generator.metrics
         host, shared = settings.host, siblings is not None
         self._listener = listen(host, settings.http_port, "--http-port", shared)
+        drop_deaf_peers(self._listener, settings.unread_seconds)
         services = ["kvmesh.v1.Inference", "kvmesh.v1.Admin"]
         self._grpc = GrpcServer(services, [GrpcRecords(metrics), GrpcGate(gate, metrics)], shared)
         self._grpc.listen(host, settings.grpc_port, "--grpc-port", tls)

@@ -1,6 +1,7 @@
 """All the workers that a router knows."""
 
 import asyncio
+import contextlib
 import time
 from collections import deque
 
@@ -55,6 +56,16 @@ class Pools:
                         del self.workers[address]
                         self.index.forget(address)
                 self._on_change()
+                await self._recall_a_decode_worker(roles)
+
+    async def _recall_a_decode_worker(self, roles: dict[str, str]) -> None:
+        """The worker that `set-role` put in its place may have restarted in its old role."""
+        ready = [worker for worker in self.workers.values() if worker.ready]
+        lent = [worker for worker in ready if roles[worker.address] == "decode"]
+        if lent and not any(worker.role == "decode" for worker in ready):
+            log.warning("no decode worker is ready, so %s is made one again", lent[0].address)
+            with contextlib.suppress(Unavailable):  # it is tried again at the next look-up
+                await lent[0].set_role(admin_pb2.ROLE_DECODE)
 
     def add(self, address: str, role: str) -> Member:
         connection = Connection(address, self._membership)

@@ -189,7 +189,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Add a block, taking them from the youngest sequence if none is free."""
-        if not self.pages.free:
+        while not self.pages.free:  # a victim frees nothing if a fill shares all its blocks
             victim = next(other for other in reversed(self.running.values()) if not other.fill)
             if victim.steps:
                 return False

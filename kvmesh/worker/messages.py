@@ -32,10 +32,11 @@ class Setup(Struct, frozen=True, tag=True, array_like=True):
 class Pulse(Struct, frozen=True, tag=True, array_like=True):
     """A rank's heartbeat, from a thread of its own."""
 
-    progress: int = 0  # grows with each layer, step and piece
+    progress: int = 0  # grows with each layer and step
     work_seconds: float = 0  # of processor time, as of its latest step
     step: int = 0  # the latest that it began
     device: str = "no device yet"
+    pieces: int = 0  # that its links have moved
     terminated: bool = False  # it has had a SIGTERM, so the replica should drain
 
 

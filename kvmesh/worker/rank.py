@@ -33,7 +33,7 @@ class Rank:
         plan, layout = setup.plan, setup.plan.settings.layout
         loaded = load(setup, place)
         self.blocks, self.fingerprint = loaded.blocks, loaded.fingerprint
-        self._progress = self._step = 0
+        self._progress = self._step = self._pieces = 0
         self._clock = WorkClock()
         self._device = str(loaded.runner.ops.device)
         self.arithmetic = loaded.arithmetic
@@ -67,7 +67,7 @@ class Rank:
             threading.Thread(target=self._await_steps, args=(self._launched,), daemon=True).start()
 
     def pulse(self) -> Pulse:
-        return Pulse(self._progress, self._clock.read(), self._step, self._device)
+        return Pulse(self._progress, self._clock.read(), self._step, self._device, self._pieces)
 
     def execute(self, command: Command) -> None:
         if isinstance(command, Step):
@@ -105,7 +105,7 @@ class Rank:
             self._exporter.on_kv(step.exports, layer)
 
     def _on_link_news(self, news: Counted | LinkRate) -> None:
-        self._progress += 1
+        self._pieces += 1
         self._report(news)
 
     def _await_steps(self, launched: _Launched) -> None:

@@ -28,7 +28,15 @@ from kvmesh.worker.messages import (
     ShowStack,
     Stack,
 )
-from kvmesh.worker.watchdog import IDLE_SECONDS, TICK_SECONDS, Watchdog, stack_of
+from kvmesh.worker.watchdog import (
+    IDLE_SECONDS,
+    LOADING_SILENCE_SECONDS,
+    SILENCE_SECONDS,
+    TICK_SECONDS,
+    Watchdog,
+    find_silence,
+    stack_of,
+)
 
 if TYPE_CHECKING:
     from kvmesh.worker.rank import Rank
@@ -71,9 +79,10 @@ class Replica:
     def start(self, ready: Callable[[], object], publish: Callable[[list[Event]], object]) -> None:
         """Load and then run the engine, on a thread of its own."""
         self._start_thread("engine", self._run, ready, publish)
+        self._start_thread("watchdog", self._watch)
 
     def progress(self) -> int:
-        return sum(pulse.progress for pulse in self._pulses)
+        return sum(pulse.progress + pulse.pieces for pulse in self._pulses)
 
     @property
     def terminated(self) -> bool:
@@ -190,7 +199,6 @@ class Replica:
         packer = Packer(settings.block_size, plan.graph_sizes)
         ranks = Ranks(settings.layout.ranks, self._send)
         self.engine = Engine(Scheduler(limits), packer, ranks, self._metrics)
-        self._start_thread("watchdog", self._watch)
 
     def _send(self, command: Command) -> None:
         for stream in self._sockets:
@@ -237,9 +245,13 @@ class Replica:
 
     def _watch(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
-            self._pulses[0] = self._rank.pulse()
+            if loaded := hasattr(self, "engine"):
+                self._pulses[0] = self._rank.pulse()
             for rank in range(1, len(self._silences)):
                 self._silences[rank] += 1
-            if fault := self.watchdog.tick(self.engine.busy, self._pulses, self._silences):
+            fault = find_silence(
+                self._silences, SILENCE_SECONDS if loaded else LOADING_SILENCE_SECONDS
+            )
+            if fault := fault or self.watchdog.tick(loaded and self.engine.busy, self._pulses):
                 self._fail(Failure(f"{fault}; restart the worker"))
                 return

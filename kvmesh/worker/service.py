@@ -24,8 +24,7 @@ from kvmesh.worker.mirror import CacheMirror
 from kvmesh.worker.replica import Replica
 
 HEARTBEAT_SECONDS = 0.25
-_WRITE_SECONDS = 30  # for a router to take one message
-_ROUTER_SILENCE_SECONDS = 10
+_ROUTER_SILENCE_SECONDS = 10  # in which it sends nothing, or takes nothing
 _FLUSH_SECONDS = 0.5  # for the last tokens and the last KV to leave
 
 
@@ -109,7 +108,7 @@ class WorkerService:
                     response.heartbeat.CopyFrom(self._heartbeat())
                     beat_due = time.monotonic() + HEARTBEAT_SECONDS
                     session.silence += HEARTBEAT_SECONDS
-                async with asyncio.timeout(_WRITE_SECONDS):
+                async with asyncio.timeout(_ROUTER_SILENCE_SECONDS):
                     await context.write(response)
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(beat_due - time.monotonic() + 0.002):

@@ -11,6 +11,7 @@ from kvmesh.worker.messages import Pulse
 
 TICK_SECONDS = 0.25  # at which ranks pulse, and rank 0 looks
 SILENCE_SECONDS = 4  # with no pulse from a rank, busy or not
+LOADING_SILENCE_SECONDS = 120  # importing a large library can hold the GIL for long
 # A GPU's progress shows only when a step ends, and a step of a large model can take seconds.
 IDLE_SECONDS = {"cpu": 4, "cuda": 15}
 
@@ -32,19 +33,22 @@ class Watchdog:
     _still: float = 0
     _idle: float = 0
 
-    def tick(self, busy: bool, pulses: Sequence[Pulse], silences: Sequence[int]) -> str:
-        """Why the replica cannot go on, if so. `silences` are ticks since each rank's pulse."""
+    def tick(self, busy: bool, pulses: Sequence[Pulse]) -> str:
+        """Why the replica cannot go on, if so."""
         progress, work = sum(p.progress for p in pulses), sum(p.work_seconds for p in pulses)
         self._still = self._still + TICK_SECONDS if busy and progress == self._progress else 0
         self._idle = self._idle + TICK_SECONDS if self._still and work == self._work else 0
         self._progress, self._work = progress, work
         self.stalled = self._idle >= self.idle_seconds
-        for rank, ticks in enumerate(silences):
-            if ticks * TICK_SECONDS > SILENCE_SECONDS:
-                return f"rank {rank} has been silent for {SILENCE_SECONDS} s"
         if self._still >= self.stall_seconds:
             return f"no rank has finished a layer for {self.stall_seconds:g} s"
         return ""
+
+
+def find_silence(silences: Sequence[int], seconds: int) -> str:
+    """`silences` are the ticks since each rank's pulse."""
+    silent = [rank for rank, ticks in enumerate(silences) if ticks * TICK_SECONDS > seconds]
+    return f"rank {silent[0]} has been silent for {seconds} s" if silent else ""
 
 
 class WorkClock:

@@ -185,7 +185,7 @@ def test_a_stuck_step_fails_health_until_it_recovers(mesh):
 
 def test_a_stream_never_resumes_on_other_weights_and_ends_in_an_error(mesh, tiny_model, tmp_path):
     own, foreign = mesh.posts[0], Post("decode", tiny.save_llama(tmp_path, seed=1))
-    flags = "--failover-seconds", 1
+    flags = "--failover-seconds", 4
     with closing(foreign), route(tiny_model, own, foreign, flags=flags) as mixed:
         run_kvmesh("set-role", foreign.address, "prefill", "--target", mixed.target)
         call = mixed.stream(**ENDLESS)
@@ -194,7 +194,6 @@ def test_a_stream_never_resumes_on_other_weights_and_ends_in_an_error(mesh, tiny
             mixed.url + "/v1/completions", json.dumps(body).encode()
         ) as sse:
             next(call)
-            run_kvmesh("set-role", foreign.address, "decode", "--target", mixed.target)
             own.cable.whole.clear()
             events = sse.read().decode().split("data: ")
         assert "with the same weights" in json.loads(events[-1])["error"]["message"]
@@ -202,6 +201,7 @@ def test_a_stream_never_resumes_on_other_weights_and_ends_in_an_error(mesh, tiny
             list(call)
         assert error.value.code() == grpc.StatusCode.UNAVAILABLE
         assert generated(mixed, foreign) == 0
+        assert mixed.healthy() and "is made one again" in mixed.process.log
         own.cable.whole.set()
 
 

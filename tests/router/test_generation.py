@@ -39,6 +39,9 @@ class Scripted:
         self.generator = Generator(model, pools, RouterSettings())
         self.generator._dispatcher = self
 
+    def check_room(self):
+        pass
+
     async def run(self, request, *_):
         number, self.started = self.started, self.started + 1
         self.running += 1

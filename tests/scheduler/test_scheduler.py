@@ -200,6 +200,16 @@ def test_the_youngest_gives_way_and_goes_first_when_there_is_room():
     assert (young.computed, len(young.tokens)) == (0, 9)
 
 
+def test_a_victim_whose_blocks_are_all_being_sent_is_not_enough():
+    old, victim, sent = sequence(1, 4), sequence(2, 4, shared=4), sequence(3, 12, 0, True, 4)
+    scheduler = started(Limits(5, 4, 8, 64, model_digest="model"), old, victim)
+    for chunk in scheduler.schedule():
+        scheduler.commit(chunk, 7)
+    scheduler.add(sent), scheduler.admit()
+    assert spans(scheduler.schedule() + scheduler.schedule()) == [(3, 4, 12)]
+    assert list(scheduler.waiting) == [old, victim]
+
+
 def test_pages_outlive_the_steps_and_fills_that_name_them():
     stepping, filling = sequence(1, 8), sequence(2, 8, fill=True)
     scheduler = started(Limits(16, 4, 8, 64), stepping, filling)

@@ -13,6 +13,8 @@ from kvmesh.cli import (
     doctor,
     drain,
     generate,
+    plan,
+    profile,
     router,
     serve,
     set_role,
@@ -43,6 +45,8 @@ for _function in (
     convert.convert,
     doctor.doctor,
     bench.bench,
+    plan.plan,
+    profile.profile,
 ):
     app.command()(command(_function))
 

@@ -109,15 +109,22 @@ def score(
 
 
 def find_goodput(
-    holds: Callable[[float], bool], start: float, span: tuple[float, float], precision: float
+    holds: Callable[[float], bool],
+    start: float,
+    span: tuple[float, float],
+    precision: float,
+    step: float = 2,
 ) -> Goodput:
-    """Double or halve the rate within `span` until the targets' limit is passed, then bisect."""
+    """Move the rate within `span` by factors from `step` up to 2 until it crosses, then bisect."""
     good, bad, rate = 0.0, math.inf, start
     while bad > good * (1 + precision):
         good, bad = (rate, bad) if holds(rate) else (good, rate)
         if good >= span[1] or bad <= span[0]:
             break
-        rate = math.sqrt(good * bad) if good and bad < math.inf else good * 2 or bad / 2
+        if good and bad < math.inf:
+            rate = math.sqrt(good * bad)
+        else:
+            rate, step = min(good * step or bad / step, span[1]), min(step * step, 2)
     return Goodput(good, bad < math.inf)
 
 

@@ -3,7 +3,13 @@
 from kvmesh.settings.access import FrontAccess, MeshAccess
 from kvmesh.settings.clients import AnswerSettings, ClientSettings
 from kvmesh.settings.engine import DoctorSettings, EngineSettings, LinkSettings
-from kvmesh.settings.planning import BenchSettings, LoadSettings, ReportSettings, Targets
+from kvmesh.settings.planning import (
+    BenchSettings,
+    LoadSettings,
+    PlanSettings,
+    ReportSettings,
+    Targets,
+)
 from kvmesh.settings.rules import Rule, Settings, check_value, flag
 from kvmesh.settings.services import (
     DiscoverySettings,
@@ -30,6 +36,7 @@ __all__ = [
     "MeshAccess",
     "MeshSettings",
     "MetricSettings",
+    "PlanSettings",
     "ReportSettings",
     "RouterSettings",
     "Rule",

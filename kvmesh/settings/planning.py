@@ -67,3 +67,18 @@ class BenchSettings(Settings):
 class ReportSettings(Settings):
     json: bool = setting(False, "Print JSON.")
     plot: str = setting("", "Draw the results in this PNG, SVG or PDF file.")
+
+
+@dataclass(frozen=True)
+class PlanSettings(Settings):
+    gpus: int = setting(8, "GPUs to share out; with a CPU's profile, ranks.", low=1, high=4096)
+    gpu: str | None = setting(
+        None, "Take times from this GPU's roofline.", choices=("a100", "h100", "h200", "l40s")
+    )
+    profile: str = setting(
+        "", "Take times from these files of `kvmesh profile`, one for each TP, with commas."
+    )
+    link_gbps: float | None = setting(
+        None, "Each GPU's network, in Gbit/s. By default 200, or a profile's.", low=0.001
+    )
+    helm_values: str = setting("", "Write the chart's values for the winner to this file.")

@@ -1,0 +1,71 @@
+from typing import TYPE_CHECKING
+
+from kvmesh.cli.options import Model
+from kvmesh.errors import Failure, StartupError
+from kvmesh.planning.extra import needing_extra
+from kvmesh.settings import LoadSettings, PlanSettings, ReportSettings, Targets
+
+if TYPE_CHECKING:
+    from kvmesh.planning.simulation import Study
+    from kvmesh.shapes import ModelShape
+
+_REQUESTS = 2000
+
+
+@needing_extra()
+def plan(
+    model: Model,
+    settings: PlanSettings,
+    load: LoadSettings,
+    targets: Targets,
+    output: ReportSettings,
+) -> None:
+    """Simulate the layouts that fit some GPUs, and rank them by goodput."""
+    from kvmesh.planning import files, report, search
+
+    if output.plot:
+        from kvmesh.planning import plots
+
+        plots.check(output.plot)
+    files.check_writable(settings.helm_values, "--helm-values")
+    study = _study(model, settings, load, targets)
+    with search.on_all_cores(study) as run:
+        ranking = search.rank(study, settings.gpus, run)
+        fields = report.as_fields(study, ranking)
+        print(files.to_json(fields) if output.json else report.describe(study, ranking), flush=True)
+        best = [result for result in report.best_few(ranking) if result.goodput]
+        if not best and (output.plot or settings.helm_values):
+            raise Failure("no layout meets the targets, so no file was written; loosen them")
+        if settings.helm_values:
+            values = report.helm_values(study, model, best[0].fleet)
+            files.write(settings.helm_values, values.encode())
+        if output.plot:
+            title = f"{model}, simulated from\n{study.hardware.source.split(' (')[0]}"
+            leaders = {result.fleet.colocated: result for result in reversed(best)}
+            plots.plot_attainment(output.plot, search.curves([*leaders.values()], run), title)
+
+
+def plannable_shape(model: str) -> "ModelShape":
+    from kvmesh.checkpoint import Checkpoint
+    from kvmesh.models.families import describe
+
+    return describe(Checkpoint.open(model))
+
+
+def _study(model: str, settings: PlanSettings, load: LoadSettings, targets: Targets) -> "Study":
+    from kvmesh.planning.load import make_load, mean_rate
+    from kvmesh.planning.profile import Measured
+    from kvmesh.planning.roofline import GPUS, Roofline
+    from kvmesh.planning.simulation import Study
+
+    if bool(settings.gpu) == bool(settings.profile):
+        raise StartupError(f"give either --gpu ({', '.join(GPUS)}) or a measured --profile")
+    arrivals = make_load(load, _REQUESTS)
+    mean_rate(arrivals)
+    shape = plannable_shape(model)
+    if settings.gpu:
+        return Study(
+            shape, Roofline(GPUS[settings.gpu], settings.link_gbps or 200), arrivals, targets
+        )
+    measured = Measured.read(settings.profile, shape, settings.link_gbps)
+    return Study(shape, measured, arrivals, targets, measured.block_size)

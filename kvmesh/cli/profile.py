@@ -1,0 +1,124 @@
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvmesh.cli.options import Model, command_line
+from kvmesh.cli.plan import plannable_shape
+from kvmesh.errors import Failure, StartupError
+from kvmesh.network import listen
+from kvmesh.settings import (
+    BenchSettings,
+    ClientSettings,
+    EngineSettings,
+    MeshSettings,
+    RouterSettings,
+)
+
+if TYPE_CHECKING:
+    from kvmesh.cli.remote import Remote
+    from kvmesh.planning.generator import Generator
+
+_START_SECONDS, _STOP_SECONDS = 1800, 60
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def profile(
+    model: Model,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Where to write the profile.")],
+    engine: EngineSettings,
+) -> None:
+    """Measure a model's steps and links here, with random weights, for `kvmesh plan`."""
+    from kvmesh.engine import machine
+    from kvmesh.engine.budget import Plan
+    from kvmesh.planning import files, probes
+
+    files.check_writable(file, "it")
+    if engine.pp > 1 or engine.max_local_prefill_tokens:
+        raise StartupError("`kvmesh plan` chooses --pp and --max-local-prefill-tokens; drop them")
+    plan = Plan.make(plannable_shape(model), engine)
+    if plan.settings.device == "cpu":  # there, a plan's "GPU" is a rank with these threads
+        plan = replace(plan, settings=replace(plan.settings, threads=engine.threads or 1))
+    engine = replace(plan.settings, load_format="dummy", max_local_prefill_tokens=plan.step_tokens)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the mesh is stopped
+    print("timing steps on one replica", file=sys.stderr)
+    with _mesh(model, engine, 0) as (generator, remote):
+        blocks = remote.status().workers[0].blocks_total
+        measured = probes.measure_steps(generator, model, plan, blocks)
+    if engine.device == "cpu" or machine.gpus() - engine.first_gpu >= 2 * engine.tp:
+        print("timing hand-offs between two", file=sys.stderr)
+        with _mesh(model, engine, 1) as (generator, remote):
+            measured = probes.measure_handoff(generator, measured, lambda: _link_rate(remote))
+    else:
+        print("too few GPUs for a hand-off, so links are not measured", file=sys.stderr)
+    files.write(file, files.to_json(measured).encode())
+    print(f"wrote {file}; give it to `kvmesh plan --profile`")
+
+
+@contextmanager
+def _mesh(
+    model: str, engine: EngineSettings, prefill: int
+) -> Iterator[tuple["Generator", "Remote"]]:
+    from kvmesh.cli.remote import Remote
+    from kvmesh.planning.generator import connect
+
+    with listen("127.0.0.1", 0) as one, listen("127.0.0.1", 0) as other:
+        http_port, grpc_port = one.getsockname()[1], other.getsockname()[1]
+    router = RouterSettings(http_port=http_port, grpc_port=grpc_port, remote_prefill_min_tokens=0)
+    arguments, _ = command_line("serve", model, engine, router, MeshSettings(prefill))
+    client = ClientSettings(f"127.0.0.1:{grpc_port}")
+    health = f"http://127.0.0.1:{http_port}/health"
+    with _serving(arguments, health), connect(client, BenchSettings()) as generator:
+        yield generator, Remote(client)
+
+
+@contextmanager
+def _serving(arguments: list[str], health: str) -> Iterator[None]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("KVMESH_")}
+    command, deadline = [sys.executable, "-P", "-m", "kvmesh", *arguments], time.monotonic()
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as server,
+    ):
+        try:
+            while not _is_healthy(health):
+                if server.poll() is not None or time.monotonic() > deadline + _START_SECONDS:
+                    log.seek(0)
+                    said = log.read().strip().rpartition("\n")[2].removeprefix("error: ")
+                    raise Failure(f"the mesh to be measured did not start: {said}")
+                time.sleep(0.2)
+            yield
+        finally:
+            server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(_STOP_SECONDS)
+            server.kill()
+
+
+def _is_healthy(url: str) -> bool:
+    with suppress(OSError), _HTTP.open(url, timeout=5):
+        return True
+    return False
+
+
+def _link_rate(remote: "Remote") -> float:
+    from prometheus_client.parser import text_string_to_metric_families
+
+    samples = []
+    for worker in remote.status().workers:
+        with _HTTP.open(worker.metrics_url, timeout=10) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        samples += [sample for family in families for sample in family.samples]
+    rates = [s.value for s in samples if s.name == "kvmesh_link_bytes_per_second"]
+    if not rates or any(s.value for s in samples if s.name == "kvmesh_handoff_failures_total"):
+        raise Failure("the hand-offs that were to be timed failed; run `kvmesh doctor`")
+    return min(rates)

@@ -1,0 +1,120 @@
+"""A candidate deployment, and what its replicas would be on some hardware."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kvmesh.engine.budget import Plan
+from kvmesh.errors import StartupError
+from kvmesh.planning.hardware import NODE_RANKS, Hardware, Timer
+from kvmesh.settings import RouterSettings
+from kvmesh.shapes import ITEM_BYTES, Layout, ModelShape
+
+_STAGES = 1, 2, 4, 8
+_CHUNKS = {"cuda": (256, 512, 1024, 2048, 4096), "cpu": (16, 32, 64, 128, 512)}
+
+
+@dataclass(frozen=True)
+class Pool:
+    replicas: int
+    tp: int = 1
+    pp: int = 1
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(self.tp, self.pp)
+
+    @property
+    def gpus(self) -> int:
+        return self.replicas * self.tp * self.pp
+
+    @property
+    def nodes(self) -> int:
+        """For one replica. Each holds as many whole stages."""
+        fitting = range(1, self.pp + 1)
+        whole = (n for n in fitting if not self.pp % n and self.tp * self.pp // n <= NODE_RANKS)
+        return next(whole, self.pp)
+
+    def __str__(self) -> str:
+        return f"{self.replicas} x tp{self.tp}" + (f" pp{self.pp}" if self.pp > 1 else "")
+
+
+@dataclass(frozen=True)
+class Fleet:
+    prefill: Pool  # of no replicas, if it is colocated
+    decode: Pool
+    chunk: int  # --max-local-prefill-tokens
+    router: RouterSettings = RouterSettings()  # noqa: RUF009
+
+    @property
+    def colocated(self) -> bool:
+        return not self.prefill.replicas
+
+    @property
+    def gpus(self) -> int:
+        return self.prefill.gpus + self.decode.gpus
+
+    @property
+    def links(self) -> int:
+        """The most that a rank has, if every prefill replica serves every decode replica."""
+        pairs = (self.prefill, self.decode), (self.decode, self.prefill)
+        return max(b.replicas * -(-b.tp // a.tp) * -(-b.pp // a.pp) for a, b in pairs if a.replicas)
+
+    def __str__(self) -> str:
+        if self.colocated:
+            return f"colocated {self.decode}, chunks of {self.chunk}"
+        return f"prefill {self.prefill}, decode {self.decode}"
+
+
+@dataclass(frozen=True)
+class Replica:
+    plan: Plan
+    blocks: int
+    timer: Timer
+
+    @classmethod
+    def on(cls, hardware: Hardware, shape: ModelShape, layout: Layout) -> "Replica":
+        layout.check(shape)
+        return cls(*hardware.fit(shape, layout), hardware.timer(shape, layout))
+
+    @property
+    def max_length(self) -> int:
+        return self.plan.longest_context(self.blocks)
+
+    @property
+    def kv_tokens(self) -> int:
+        return (self.blocks - 1) * self.plan.settings.block_size
+
+    @property
+    def token_bytes(self) -> int:
+        """Of KV, on the rank that holds most."""
+        shape, settings = self.plan.shape, self.plan.settings
+        shards = (settings.layout.shard(shape, rank) for rank in range(settings.layout.ranks))
+        heads = max(len(shard.layers) * len(shard.kv_heads) for shard in shards)
+        return 2 * heads * shape.head_size * ITEM_BYTES[settings.dtype]
+
+
+def fitting_replicas(hardware: Hardware, shape: ModelShape, gpus: int) -> dict[Layout, Replica]:
+    replicas = {}
+    for layout in (Layout(tp, pp) for pp in _STAGES for tp in hardware.tp_sizes(shape)):
+        try:
+            if layout.ranks <= gpus:
+                replicas[layout] = Replica.on(hardware, shape, layout)
+        except StartupError:
+            continue
+    return replicas
+
+
+def fleets(replicas: dict[Layout, Replica], gpus: int) -> Iterator[Fleet]:
+    """Those that leave no room for another decode replica."""
+    for decode, replica in replicas.items():
+        plan = replica.plan
+        for chunk in sorted(
+            {min(size, plan.step_tokens) for size in _CHUNKS[plan.settings.device]}
+        ):
+            yield Fleet(Pool(0), Pool(gpus // decode.ranks, decode.tp, decode.pp), chunk)
+        for prefill in replicas:
+            for count in range(1, (gpus - decode.ranks) // prefill.ranks + 1):
+                others, spare = divmod(gpus - count * prefill.ranks, decode.ranks)
+                if spare < prefill.ranks:
+                    pools = Pool(count, prefill.tp, prefill.pp), Pool(others, decode.tp, decode.pp)
+                    yield Fleet(*pools, plan.live_prompt_tokens)

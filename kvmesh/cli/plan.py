@@ -49,7 +49,13 @@ def plannable_shape(model: str) -> "ModelShape":
     from kvmesh.checkpoint import Checkpoint
     from kvmesh.models.families import describe
 
-    return describe(Checkpoint.open(model))
+    shape = describe(Checkpoint.open(model))
+    if getattr(shape, "diffusion", None):
+        raise StartupError(
+            f"{model} is a diffusion model ({shape.family}), whose steps are not modelled; "
+            "measure it with `kvmesh bench`"
+        )
+    return shape
 
 
 def _study(model: str, settings: PlanSettings, load: LoadSettings, targets: Targets) -> "Study":

@@ -22,10 +22,8 @@ _STREAMS = 4  # beside which attention and crowding are timed
 def measure_steps(generator: Generator, model: str, plan: Plan, blocks: int) -> Profile:
     """On one colocated replica that takes whole chunks beside live streams."""
     size, on_gpu = plan.settings.block_size, plan.settings.device == "cuda"
-    longest = min(
-        plan.longest_context(blocks), blocks * size // (_STREAMS + 1), 2 * plan.step_tokens
-    )
-    longest -= 4 * _STEPS
+    room = min(plan.longest_context(blocks), blocks * size // (_STREAMS + 1)) - 4 * _STEPS
+    longest = min(room, 2 * plan.step_tokens)
     if longest < 64 or plan.step_sequences < _STREAMS:
         raise StartupError("these limits leave too little to measure; raise or drop them")
     batches = _doublings(min(plan.step_sequences, blocks * size // 128, 256 if on_gpu else 64))

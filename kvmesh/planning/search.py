@@ -21,8 +21,8 @@ from kvmesh.planning.simulation import Simulation, Study
 
 _PRECISION = 0.03
 _SEEDS = 2  # of each kind, whose goodput is found whatever it is
-_ROUND, _ROUNDS = 4, 12  # challengers at once
-_WORK = 30_000_000  # after which no round starts: about a minute of one core
+_ROUNDS = 20  # of two fleets at once
+_WORK = 16_000_000  # after which no round starts: about a minute of one core
 _CURVE = 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5  # of a fleet's goodput
 
 Map = Callable[[Callable[..., Any], Iterable[tuple]], list]
@@ -48,26 +48,19 @@ def rank(study: Study, gpus: int, run: Map) -> Ranking:
     """The likeliest of each kind set its mark. Then each challenger gets one run to beat that."""
     bounds = _bounds(study, gpus)
     queue = sorted(bounds, key=lambda f: (-round(bounds[f].guess, 9), -bounds[f].rate))
-    kinds = [[fleet for fleet in queue if fleet.colocated == kind] for kind in (True, False)]
-    seeds = [fleet for kind in kinds for fleet in kind[:_SEEDS]]
-    results: list[Result] = run(evaluate, [(fleet, bounds[fleet]) for fleet in seeds])
-    tried = set(seeds)
-    for _ in range(_ROUNDS):
+    results: list[Result] = []
+    for number in range(_ROUNDS):
         if sum(result.work for result in results) > _WORK:
             break
-        challengers = []
-        for colocated, kind in zip((True, False), kinds, strict=True):
-            mark = max((r.goodput for r in results if r.fleet.colocated == colocated), default=0)
-            mark *= 1 + _PRECISION
-            left = [f for f in kind if f not in tried and bounds[f].rate > mark]
-            challengers.append([(fleet, bounds[fleet], mark) for fleet in left[:_ROUND]])
-        if not (chosen := [*challengers[0][:1], *challengers[1], *challengers[0][1:]][:_ROUND]):
-            break
-        tried.update(fleet for fleet, *_ in chosen)
-        results += run(evaluate, chosen)
+        marks = {kind: 0.0 if number < _SEEDS else _mark(results, kind) for kind in (False, True)}
+        queue = [f for f in queue if number < _SEEDS or bounds[f].rate > marks[f.colocated]]
+        chosen = [f for kind in marks for f in [f for f in queue if f.colocated == kind][:1]]
+        chosen = list(dict.fromkeys(chosen + queue[:2]))[:2]  # one of each kind, while both last
+        queue = [fleet for fleet in queue if fleet not in chosen]
+        results += run(evaluate, [(f, bounds[f], marks[f.colocated]) for f in chosen])
     found = [result for result in results if result.limit]
     found.sort(key=lambda result: (-result.goodput, result.fleet.gpus, not result.fleet.colocated))
-    return Ranking(found, len(bounds), len(tried))
+    return Ranking(found, len(bounds), len(results))
 
 
 def evaluate(study: Study, fleet: Fleet, bound: Bound, mark: float = 0) -> Result:
@@ -106,13 +99,18 @@ def simulate(study: Study, fleet: Fleet, rate: float) -> Point:
 @contextmanager
 def on_all_cores(study: Study) -> Iterator[Map]:
     """Calls a function with the study and each case's arguments."""
-    cores = min(machine.cores(), 2 * _ROUND)
+    cores = min(machine.cores(), 2)
     if cores == 1 or sum(arrival.output for arrival in study.load) < 20_000:
         yield lambda function, cases: [function(study, *case) for case in cases]
         return
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(cores, context, _adopt, (study,)) as pool:
         yield lambda function, cases: list(pool.map(partial(_call, function), cases))
+
+
+def _mark(results: list[Result], colocated: bool) -> float:
+    rates = [result.goodput for result in results if result.fleet.colocated == colocated]
+    return max(rates, default=0) * (1 + _PRECISION)
 
 
 def _bounds(study: Study, gpus: int) -> dict[Fleet, Bound]:

@@ -1,0 +1,130 @@
+"""Two pools against two colocated replicas, a core each: python -m benchmarks.goodput AZURE_CSV
+
+Each rate is run once, and scored against both TPOT targets.
+"""
+
+import argparse
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from matplotlib.figure import Figure
+
+from kvmesh.planning import plots
+from kvmesh.planning.fleet import Fleet, Pool
+from kvmesh.planning.generator import connect
+from kvmesh.planning.load import at_rate, make_load
+from kvmesh.planning.scores import SHARE, Outcome, score
+from kvmesh.planning.table import figure, table
+from kvmesh.planning.trace import Arrival
+from kvmesh.settings import BenchSettings, ClientSettings, LoadSettings, Targets
+from tests.support.processes import serve
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGETS = {"tight": Targets(1500, 35), "loose": Targets(1500, 80)}
+FLEETS = [Fleet(Pool(1), Pool(1), 32), *(Fleet(Pool(0), Pool(2), chunk) for chunk in (16, 32, 128))]
+REQUESTS, SCALE, RATES = 64, 0.1, (2, 2.8, 4, 5.6)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One load on one fleet."""
+
+    name: str
+    load: list[Arrival]
+    fleet: Fleet
+    runs: list[tuple[float, list[Outcome]]]  # by rate
+
+    def points(self, targets):
+        return [score(outcomes, targets, rate) for rate, outcomes in self.runs]
+
+    def goodput(self, targets):
+        """Where the request at the 90% mark crosses its targets, between two of the rates.
+
+        Returns it with "<" or ">" if that is outside them.
+        """
+        strains = [(rate, strain(outcomes, targets)) for rate, outcomes in self.runs]
+        if strains[0][1] > 1:
+            return "<", strains[0][0]
+        for (low, under), (high, over) in pairwise(strains):
+            if over > 1:
+                return "", low * (high / low) ** (math.log(1 / under) / math.log(over / under))
+        return ">", strains[-1][0]
+
+
+def strain(outcomes, targets):
+    """The factor on both targets at which 90% would meet them."""
+    factors = [
+        1e9 if o.error else max(o.ttft_ms / targets.ttft_ms, o.tpot_ms / targets.tpot_ms)
+        for o in outcomes
+    ]
+    return float(np.quantile(factors, SHARE, method="inverted_cdf"))
+
+
+def sweep(name, load, fleet, rates):
+    flags = "--prefill", fleet.prefill.replicas, "--decode", fleet.decode.replicas, "--threads", 1
+    flags += "--max-local-prefill-tokens", fleet.chunk
+    flags += "--remote-prefill-min-tokens", fleet.router.remote_prefill_min_tokens
+    with (
+        serve(MODEL, *flags) as mesh,
+        connect(ClientSettings(mesh.target), BenchSettings()) as bench,
+    ):
+        bench.run(load[:8], 8)
+        runs = [(rate, bench.run(at_rate(load, rate))) for rate in rates]
+        assert not mesh.metric(None, "handoff_failures_total")
+    print(f"measured {name} on {fleet}", flush=True)
+    return Sweep(name, load, fleet, runs)
+
+
+def report(sweeps):
+    rows = []
+    for one in sweeps:
+        for tight, loose in zip(*map(one.points, TARGETS.values()), strict=True):
+            times = tight.ttft_ms.p50, tight.ttft_ms.p90, tight.tpot_ms.p50, tight.tpot_ms.p90
+            met = f"{tight.attainment:.0%}", f"{loose.attainment:.0%}"
+            times = map(figure, (tight.rate_rps, *times, tight.gap_ms.p99))
+            rows.append([str(one.fleet), *times, *met])
+    print(
+        table(
+            ["LAYOUT", "RATE", "TTFT P50", "P90", "TPOT P50", "P90", "GAP P99", "TIGHT", "LOOSE"],
+            rows,
+        )
+    )
+    for name, targets in TARGETS.items():
+        print(f"Goodput at the {name} target, {targets}:")
+        for one in sweeps:
+            print("  {}{:.2f}/s".format(*one.goodput(targets)), one.fleet)
+
+
+def draw(sweeps, file):
+    canvas = Figure((13, 3.8), layout="constrained")
+    *met, ttft, tpot = canvas.subplots(1, 4)
+    for axes, targets in zip(met, TARGETS.values(), strict=True):
+        series = [(str(one.fleet), one.points(targets)) for one in sweeps]
+        plots.draw_attainment(axes, series, f"Share met, TPOT target {targets.tpot_ms:g} ms")
+    plots.draw_latency(ttft, series, "ttft_ms", targets.ttft_ms)
+    plots.draw_latency(tpot, series, "tpot_ms")
+    plots.save(canvas, file, f"{MODEL} on two cores, Azure's lengths x {SCALE:g}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trace", help="Azure's conversation trace of 2023")
+    parser.add_argument("--rates", type=float, nargs="+", default=RATES)
+    parser.add_argument("--plot", default="docs/goodput.png")
+    parser.add_argument("--save", type=Path, help="keep the runs for benchmarks.planner_check")
+    arguments = parser.parse_args()
+    settings = LoadSettings(arguments.trace, input_scale=SCALE, output_scale=SCALE)
+    load = make_load(settings, 0)[:REQUESTS]
+    sweeps = [sweep("Azure", load, fleet, sorted(arguments.rates)) for fleet in FLEETS]
+    if arguments.save:
+        arguments.save.write_bytes(msgspec.json.encode(sweeps))
+    report(sweeps)
+    draw(sweeps, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()

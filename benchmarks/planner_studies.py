@@ -1,0 +1,196 @@
+"""The simulated figures of docs/planning.md: python -m benchmarks.planner_studies STUDY [TRACE]
+
+speed, distserve and scale take Azure's conversation trace; mooncake takes Mooncake's.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+from statistics import mean
+
+from kvmesh.models.families import describe_config
+from kvmesh.planning.bounds import Bounds
+from kvmesh.planning.fleet import Fleet, Pool
+from kvmesh.planning.load import make_load, poisson
+from kvmesh.planning.report import describe
+from kvmesh.planning.roofline import GPUS, Roofline
+from kvmesh.planning.scores import score
+from kvmesh.planning.search import evaluate, on_all_cores, rank
+from kvmesh.planning.simulation import Simulation, Study
+from kvmesh.planning.trace import read_trace
+from kvmesh.router.index import BlockIndex
+from kvmesh.settings import LoadSettings, RouterSettings, Targets
+from tests.support.processes import KVMESH
+
+
+def opt(layers, hidden, heads):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    rest = {"ffn_dim": 4 * hidden, "word_embed_proj_dim": hidden, "vocab_size": 50272}
+    return {
+        "model_type": "opt",
+        "dtype": "float16",
+        "max_position_embeddings": 2048,
+        **sizes,
+        **rest,
+    }
+
+
+def llama(layers, hidden, heads, mlp):
+    sizes = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": heads}
+    rest = {"intermediate_size": mlp, "num_key_value_heads": 8, "vocab_size": 128256}
+    return {
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "max_position_embeddings": 131072,
+        **sizes,
+        **rest,
+    }
+
+
+CONFIGS = {
+    "OPT-13B": opt(40, 5120, 40),
+    "OPT-66B": opt(64, 9216, 72),
+    "OPT-175B": opt(96, 12288, 96),
+    "Llama-3.1-8B": llama(32, 4096, 32, 14336),
+    "Llama-3.1-70B": llama(80, 8192, 64, 28672),
+}
+# The paper's targets, and its artifact's layouts: the baseline, the prefill and the decode replica.
+DISTSERVE = {
+    "OPT-13B": (Targets(250, 100), Pool(1), Pool(1, 2), Pool(1)),
+    "OPT-66B": (Targets(2500, 150), Pool(1, 4), Pool(1, 4), Pool(1, 2, 2)),
+    "OPT-175B": (Targets(4000, 200), Pool(1, 8), Pool(1, 3, 3), Pool(1, 4, 3)),
+}
+H100 = Roofline(GPUS["h100"])
+
+
+def study(model, load, targets, hardware=H100):
+    return Study(describe_config(CONFIGS[model]), hardware, load, targets)
+
+
+def goodput(own, *fleets):
+    layouts = {pool.layout for f in fleets for pool in (f.prefill, f.decode) if pool.replicas}
+    bounds = Bounds(own, {layout: own.replica(layout) for layout in layouts})
+    with on_all_cores(own) as run:
+        return run(evaluate, [(fleet, bounds.of(fleet)) for fleet in fleets])
+
+
+def speed(trace):
+    for model in "Llama-3.1-8B", "Llama-3.1-70B":
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(CONFIGS[model]))
+            began, flags = time.monotonic(), ["--trace", trace, "--gpus=16", "--gpu=h100"]
+            subprocess.run([*KVMESH, "plan", folder, *flags], check=True)
+            print(f"{model}: planned in {time.monotonic() - began:.0f} s\n", flush=True)
+
+
+def distserve(trace):
+    lengths = [(a.input, a.output) for a in read_trace(trace) if a.input + a.output <= 2048][:1000]
+    print("mean lengths:", *(round(mean(column)) for column in zip(*lengths, strict=True)))
+    nvlink = Roofline(GPUS["a100"], link_gbps=2400)  # the paper keeps each hand-off inside a node
+    for model, (targets, alone, prefill, decode) in DISTSERVE.items():
+        split = Fleet(prefill, decode, 512, RouterSettings(remote_prefill_min_tokens=0))
+        fleets = split, Fleet(Pool(0), alone, 4096), Fleet(Pool(0), alone, 512)
+        for result in goodput(study(model, poisson(lengths), targets, nvlink), *fleets):
+            each = result.goodput / result.fleet.gpus
+            print(f"{model}: {each:.3f}/s a GPU, {result.fleet} ({result.limit})", flush=True)
+
+
+def llm_d(_):
+    for lengths in (200, 200), (10_000, 1000):
+        own = study(
+            "Llama-3.1-70B",
+            poisson([lengths] * (3000 if lengths[0] < 1000 else 400)),
+            Targets(2000, 25),
+        )
+        with on_all_cores(own) as run:
+            print(lengths, describe(own, rank(own, 16, run)), "", sep="\n", flush=True)
+
+
+def mooncake(trace):
+    own = study("Llama-3.1-8B", make_load(LoadSettings(trace), 0), Targets(2000, 50))
+    for pools in (Pool(0), Pool(16)), (Pool(10), Pool(6)):
+        fleets = [
+            Fleet(*pools, 2048, RouterSettings(placement=p)) for p in ("round-robin", "cache-aware")
+        ]
+        results = goodput(own, *fleets)
+        for result in results:
+            simulation = Simulation(own, result.fleet).run(results[0].goodput)
+            computed = sum(worker.prompt_tokens for worker in simulation.workers)
+            saved = 1 - computed / sum(a.input for a in own.load)
+            ttft = score(simulation.outcomes, own.targets, None).ttft_ms
+            print(
+                f"{result.fleet}, {result.fleet.router.placement}: {result.goodput:.3g}/s; at "
+                f"round-robin's rate, {saved:.1%} of prompt "
+                f"tokens are not computed, and TTFT is {ttft.p50:.0f} / {ttft.p90:.0f} ms",
+                flush=True,
+            )
+
+
+def scale(trace):
+    fleet, rate = Fleet(Pool(600), Pool(400), 512), 8000
+    load = poisson([(a.input, a.output) for a in read_trace(trace)])
+    own = study("Llama-3.1-8B", load, Targets(2000, 50))
+    simulation, seconds, pairs = Simulation(own, fleet), [], set()
+    choose = simulation.router.choose
+
+    def timed(now, demand):
+        simulation.router.candidates(now)
+        began = time.process_time()
+        placement = choose(now, demand)
+        seconds.append(time.process_time() - began)
+        pairs.update([placement] if placement.prefill else [])
+        return placement
+
+    simulation.router.choose, began = timed, time.monotonic()
+    point = score(simulation.run(rate).outcomes, own.targets, rate)
+    replica, span = own.replica(fleet.decode.layout), len(load) / rate
+    sent = sum(worker.sent_tokens for worker in simulation.workers) * replica.token_bytes / span
+    print(
+        f"{fleet}: {len(load)} requests at {rate}/s, simulated in {time.monotonic() - began:.0f} s"
+    )
+    print(f"{point.attainment:.1%} met; TTFT {point.ttft_ms}; TPOT {point.tpot_ms}")
+    tokens = mean(a.output for a in load) * rate
+    print(f"router: {1e3 * mean(seconds):.2f} ms a placement; {tokens:.3g} tokens/s")
+    print(f"links: {len(pairs)} pairs in {span:.1f} s; {sent / 1e9:.0f} GB/s in all")
+    (size, cost), blocks = index_costs(), 1000 * replica.blocks
+    new = rate * mean(2 * a.input + a.output for a in load) / 16
+    print(f"index: {blocks:.3g} blocks in {blocks * size / 1e9:.1f} GB")
+    print(f"index: {new:.3g} new blocks a second take {new * cost:.1f} cores")
+
+
+def index_costs(workers=1000, blocks=200):
+    """The bytes that an entry takes, and the seconds to store and evict it."""
+
+    def names(worker):
+        return [(worker * blocks + block).to_bytes(16) for block in range(blocks)]
+
+    index = BlockIndex()
+    tracemalloc.start()
+    for worker in range(workers):
+        index.update(str(worker), names(worker), ())
+    size = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    changes = [(str(n), names(workers + n), names(n)) for n in range(workers)]
+    began = time.process_time()
+    for change in changes:
+        index.update(*change)
+    return size / workers / blocks, (time.process_time() - began) / workers / blocks
+
+
+def main():
+    studies = {f.__name__.replace("_", "-"): f for f in (speed, distserve, llm_d, mooncake, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("trace", nargs="?")
+    arguments = parser.parse_args()
+    if not arguments.trace and arguments.study != "llm-d":
+        parser.error("this study needs a trace")
+    studies[arguments.study](arguments.trace)
+
+
+if __name__ == "__main__":
+    main()

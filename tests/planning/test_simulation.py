@@ -1,0 +1,148 @@
+import random
+from dataclasses import dataclass, replace
+from statistics import mean
+
+import pytest
+
+from benchmarks.planner_studies import CONFIGS
+from kvmesh.engine import machine
+from kvmesh.engine.budget import Plan
+from kvmesh.models.families import describe_config
+from kvmesh.planning.bounds import Bounds
+from kvmesh.planning.fleet import Fleet, Pool, fitting_replicas, fleets
+from kvmesh.planning.hardware import MAX_LINKS, Delays
+from kvmesh.planning.load import mean_rate, poisson
+from kvmesh.planning.roofline import GPUS, Roofline
+from kvmesh.planning.search import evaluate, rank
+from kvmesh.planning.simulation import Simulation, Study
+from kvmesh.planning.trace import Arrival
+from kvmesh.settings import EngineSettings, RouterSettings, Targets
+from kvmesh.shapes import Layout
+
+SMALL, LARGE = (describe_config(CONFIGS[f"Llama-3.1-{size}B"]) for size in (8, 70))
+TOKEN_BYTES = 2 * 32 * 8 * 128 * 2
+H100 = Roofline(GPUS["h100"])
+ALONE, SPLIT = Fleet(Pool(0), Pool(1), 20), Fleet(Pool(1), Pool(1), 20)
+LOOSE = Targets(1e9, 1e9)
+
+
+@dataclass(frozen=True)
+class Toy:
+    """A step takes 10 ms, and 1 ms more for each prompt token."""
+
+    delays: Delays = Delays(0, 0, 1e18)  # noqa: RUF009
+    blocks: int = 1000
+    seats: int = 256
+    source = "a toy"
+
+    def tp_sizes(self, shape):
+        return [1]
+
+    def fit(self, shape, layout):
+        settings = EngineSettings("cpu", "bfloat16", pp=layout.pp, max_num_seqs=self.seats)
+        return Plan(shape, settings, 100, 0), self.blocks
+
+    def timer(self, shape, layout):
+        return lambda *work: [(0.01 + 0.001 * work[2]) / layout.pp] * layout.pp
+
+
+def run(fleet, load, rate=None, targets=LOOSE, **toy):
+    return Simulation(Study(SMALL, Toy(**toy), load, targets), fleet).run(rate or mean_rate(load))
+
+
+def ms(simulation):
+    return [(round(o.ttft_ms, 3), round(o.tpot_ms, 3)) for o in simulation.outcomes]
+
+
+def test_a_prompt_slows_a_stream_in_place_but_not_from_another_pool():
+    load = [Arrival(0, 1, 11), Arrival(0.015, 41, 2)]
+    # From 20 ms: two steps with chunks of 20, and then its last token.
+    assert ms(run(ALONE, load)) == [(10, 14), (5 + 30 + 30 + 10, 10)]
+    # 40 tokens end at 65 ms, and its last token joins the step that starts at 70.
+    assert ms(run(SPLIT, load)) == [(10, 10), (65, 10)]
+
+
+def test_links_overlap_compute_and_stages_overlap_chunks():
+    load = [Arrival(0, 201, 1), Arrival(9, 1, 1)]
+    assert ms(run(SPLIT, load, delays=Delays(0.003, 0.005, TOKEN_BYTES * 2000)))[0][0] == 238
+    thin = Delays(0, 0, TOKEN_BYTES * 200)
+    assert ms(run(SPLIT, load, delays=thin))[0][0] == 230  # placement shuns it
+    always = replace(SPLIT, router=RouterSettings(remote_prefill_min_tokens=0))
+    slow = run(always, load, targets=Targets(500, 50), delays=thin)
+    assert (ms(slow)[0][0], dict(slow.misses)) == (1010, {"TTFT: links": 1})
+    assert ms(run(Fleet(Pool(1, 1, 2), Pool(1), 20), load))[0][0] == 3 * 55 + 10
+
+
+def test_busy_neighbours_slow_a_worker_only_while_they_are_busy():
+    load = [Arrival(0, 1, 100), Arrival(0.1, 1, 5), Arrival(9, 1, 5)]
+    crowded = run(Fleet(Pool(0), Pool(2), 20), load, delays=Delays(0, 0, 1e18, (1.5, 1)))
+    assert ms(crowded)[1:] == [(15, 15), (10, 10)]
+
+
+def test_one_seat_queues_as_theory_says_for_poisson_arrivals_and_fixed_service():
+    service, busy = 0.05, 0.6
+    outcomes = run(ALONE, poisson([(40, 1)] * 6000), busy / service, seats=1).outcomes
+    wait = mean(o.ttft_ms for o in outcomes) / 1000 - service
+    assert wait == pytest.approx(busy * service / (2 * (1 - busy)), rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_under_pressure_every_request_ends_and_every_page_returns(seed):
+    draw = random.Random(seed)
+    load = poisson([(draw.randint(1, 200), draw.randint(1, 90)) for _ in range(60)], seed)
+    load = [replace(a, prefix=(draw.randrange(2), draw.randrange(3)), block=48) for a in load]
+    pools = Pool(seed % 3, 1, draw.choice([1, 2])), Pool(draw.randint(1, 2), 1, draw.choice([1, 2]))
+    simulation = run(Fleet(*pools, 20), load, 200, blocks=17)
+    for outcome in simulation.outcomes:
+        assert bool(outcome.error) == (outcome.input + outcome.wanted > 256)
+        assert outcome.error or outcome.tokens == outcome.wanted
+    assert not any(worker.scheduler.pages.used for worker in simulation.workers)
+
+
+def test_cache_aware_placement_computes_each_shared_prefix_once():
+    load = [Arrival(n, 170, 2, (n % 3,), 160) for n in range(24)]
+
+    def computed(placement):
+        fleet = Fleet(Pool(0), Pool(4), 20, RouterSettings(placement=placement))
+        return sum(worker.prompt_tokens for worker in run(fleet, load).workers)
+
+    assert (computed("cache-aware"), computed("round-robin")) == (3 * 160 + 240, 12 * 160 + 240)
+
+
+def test_a_load_too_short_to_build_a_queue_gets_the_rate_that_could_be_sustained():
+    study = Study(SMALL, Toy(seats=2), poisson([(1, 10)] * 8), Targets(60_000, 50))
+    bound = Bounds(study, {Layout(): study.replica(Layout())}).of(ALONE)
+    result = evaluate(study, ALONE, bound)
+    assert result.limit == "sustained load: --max-num-seqs"
+    assert result.goodput == pytest.approx(2 / 0.1, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("targets", "colocated"), [(Targets(900, 11), False), (Targets(900, 200), True)]
+)
+def test_the_search_finds_what_simulating_every_fleet_finds(targets, colocated):
+    study = Study(SMALL, Toy(), poisson([(100, 8)] * 60), targets)
+    replicas = fitting_replicas(study.hardware, SMALL, 3)
+    bounds = Bounds(study, replicas)
+    best = max(evaluate(study, fleet, bounds.of(fleet)).goodput for fleet in fleets(replicas, 3))
+    [found, *_] = rank(study, 3, lambda f, cases: [f(study, *case) for case in cases]).results
+    assert found.goodput >= best / 1.05 and found.fleet.colocated == colocated
+
+
+def test_the_roofline_agrees_with_the_usual_estimates():
+    timer = H100.timer(SMALL, Layout())
+    read = 7.5e9 * 2 / (0.8 * 3.35e12)  # all weights but the embedding
+    assert read < timer(1, 100, 0, 0, 1)[0] < 1.25 * read
+    multiplied = 4096 * 2 * 7e9 / (0.6 * 989e12)
+    assert multiplied < timer(0, 0, 4096, 4096**2 / 2, 0)[0] < 1.3 * multiplied
+    kv = timer(64, 64 * 4096, 0, 0, 64)[0] - timer(64, 0, 0, 0, 64)[0]
+    assert kv == pytest.approx(64 * 4096 * TOKEN_BYTES / (0.8 * 3.35e12))
+    assert 2 < timer(1, 100, 0, 0, 1)[0] / H100.timer(SMALL, Layout(8))(1, 100, 0, 0, 1)[0] < 6
+
+
+def test_what_fits_follows_a_real_workers_budget(monkeypatch):
+    monkeypatch.setattr(machine, "gpus", lambda: 8)
+    real = Plan.make(LARGE, EngineSettings(tp=4, pp=2), MAX_LINKS)
+    assert H100.fit(LARGE, Layout(4, 2))[0] == real
+    assert min(layout.ranks for layout in fitting_replicas(H100, LARGE, 16)) == 4
+    assert Layout(2) in fitting_replicas(Roofline(GPUS["h200"]), LARGE, 16)

@@ -5,6 +5,7 @@ import torch
 
 from tests.support import tiny
 
+torch.set_num_threads(1)  # tests run side by side, where its threads would spin against each other
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 

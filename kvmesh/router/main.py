@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import resource
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -76,6 +77,9 @@ def run_router(setup: RouterSetup) -> None:
     if not is_loopback(settings.host) and not access.api_key:
         log.warning("anyone who can reach %s can use this router; see --api-key", settings.host)
     _allow_open_files(settings.max_requests + 4096)
+    if not setup.text.trust_remote_code:
+        # transformers imports torch if it can, which would double the start-up time and the memory.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     checkpoint = Checkpoint.open(setup.model, setup.hub.revision, setup.text.trust_remote_code)
     shape = describe(checkpoint)
     model = TextModel.load(checkpoint, shape, settings.served_model_name or setup.model, setup.text)

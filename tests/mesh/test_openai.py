@@ -189,7 +189,7 @@ def test_a_bad_request_gets_400_and_reaches_no_worker(mesh, fields, named):
     assert named in reply["error"]["message"]
     after = scrape(mesh.url + "/metrics")
     changed = {name for name in after if after[name] != before[name]}
-    assert changed == {"kvmesh_requests_total refused"}
+    assert changed == {"kvmesh_requests_total refused", "kvmesh_refusals_total invalid"}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from kvmesh.errors import first_line
-from kvmesh.kernels.ops import Attention, Batch, Experts, Norm, Ops, ResidualForm, Sampling
+from kvmesh.kernels.ops import (
+    Attention,
+    Batch,
+    Experts,
+    Grouping,
+    Norm,
+    Ops,
+    ResidualForm,
+    Sampling,
+)
 from kvmesh.kernels.reference import ReferenceOps
 from kvmesh.shapes import Activation
 
@@ -79,11 +88,12 @@ def _activations(t: _Trial) -> Tensor:
     return torch.cat([t.ops.activate(4 * t.random(3, _WIDTH), *case) for case in cases], dim=1)
 
 
-def _experts(t: _Trial) -> Tensor:
-    mlp_in, mlp_out = t.random(5, 2 * _SIZE, _WIDTH) / 4, t.random(5, _WIDTH, _SIZE) / 4
-    experts = Experts(t.ops.matrix(mlp_in), t.ops.matrix(mlp_out), active=2, renormalise=True)
-    # Few rows and many, which a back end may treat differently.
-    mixed = [t.ops.mix_experts(t.random(n, _WIDTH), t.random(n, 5), experts) for n in (1, 70)]
+def _experts(t: _Trial, grouped: bool = False) -> Tensor:
+    mlp_in, mlp_out = t.random(6, 2 * _SIZE, _WIDTH) / 4, t.random(6, _WIDTH, _SIZE) / 4
+    grouping = Grouping(t.random(6).float() / 7, 3, 2, 2.5) if grouped else None
+    experts = Experts(t.ops.matrix(mlp_in), t.ops.matrix(mlp_out), 2, True, grouping)
+    counts = 1, 9 if grouped else 70  # few rows and many, which a back end may treat differently
+    mixed = [t.ops.mix_experts(t.random(n, _WIDTH), t.random(n, 6), experts) for n in counts]
     return torch.cat(mixed)
 
 
@@ -95,9 +105,9 @@ def _rotary(t: _Trial, turned: int = _SIZE, normed: bool = False) -> Tensor:
     return torch.cat([q.flatten(), t.contents(cache).flatten()])
 
 
-def _attention(t: _Trial, window: int = 0, alibi: bool = False) -> Tensor:
+def _attention(t: _Trial, window: int = 0, alibi: bool = False, block: int = 1) -> Tensor:
     batch = t.batch()
-    attention = Attention(1.0, window, t.random(_HEADS).float().abs() if alibi else None)
+    attention = Attention(1.0, window, t.random(_HEADS).float().abs() if alibi else None, block)
     return t.ops.attend(t.random(len(batch.slots), _HEADS * _SIZE), t.cache()[0], batch, attention)
 
 
@@ -122,12 +132,14 @@ _TRIALS: dict[str, Callable[[_Trial], Tensor]] = {
     "residual": _residual,
     "activations": _activations,
     "experts": _experts,
+    "experts chosen by group": partial(_experts, grouped=True),
     "gather and scatter": lambda t: t.contents(t.cache()),
     "rotary": _rotary,
     "partial rotary with head norms": partial(_rotary, turned=_SIZE // 4, normed=True),
     "attention": _attention,
     "attention in a window": partial(_attention, window=20),
     "attention with ALiBi": partial(_attention, alibi=True),
+    "attention in blocks": partial(_attention, block=8),
     "sampling": _sampling,
 }
 

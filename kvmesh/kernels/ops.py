@@ -16,6 +16,7 @@ from torch import Tensor
 from kvmesh.shapes import Activation, ResidualForm
 
 T = TypeVar("T")
+WHOLE_SEQUENCE = 1 << 30  # as `Attention.block`
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Batch:
 
     Sequence s owns rows starts[s] to starts[s + 1], which are the last of its lengths[s] tokens.
     Its token p lives in block tables[table_starts[s] + p // block_size]. Padding is a sequence of
-    one token in block 0, which is never handed out.
+    one token in block 0, which is never handed out. Where every token sees the whole sequence, the
+    rows may be any of its tokens.
     """
 
     tokens: Tensor  # [rows]
@@ -79,6 +81,22 @@ class Attention:
     scale: float
     window: int = 0  # a token sees this many, itself included; 0 is all
     slopes: Tensor | None = None  # ALiBi, float32 [heads]: a score loses slope * distance
+    # A token also sees the rest of its block of this many, counted from position 0. Over 1, there
+    # is no window and there are no slopes.
+    block: int = 1
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """A router that weighs experts by their sigmoids, and ranks them by those plus a bias.
+
+    It looks only in the `kept` groups of consecutive experts whose best two add up to most.
+    """
+
+    bias: Tensor  # float32 [experts]
+    groups: int
+    kept: int
+    scale: float  # of the weights, after any renormalising
 
 
 @dataclass(frozen=True)
@@ -89,6 +107,7 @@ class Experts:
     mlp_out: Matrix  # a stack of [width, inner width]
     active: int
     renormalise: bool  # whether the softmax weights of those chosen are scaled to sum to 1
+    grouping: Grouping | None = None  # in place of the softmax
 
 
 class Ops(ABC):
@@ -214,7 +233,7 @@ class Ops(ABC):
 
     @abstractmethod
     def attend(self, q: Tensor, pages: Tensor, batch: Batch, attention: Attention) -> Tensor:
-        """Causal attention of [rows, heads * head size] queries over one layer's pages.
+        """Attention of [rows, heads * head size] queries over one layer's pages, causal by blocks.
 
         Consecutive query heads share a KV head. Slots that hold no token may contain NaN.
         """

@@ -11,6 +11,7 @@ from kvmesh.kernels.ops import (
     Attention,
     Batch,
     Experts,
+    Grouping,
     Matrix,
     Norm,
     Ops,
@@ -67,11 +68,13 @@ class ReferenceOps(Ops):
         return (_ACTIVATIONS[kind](gate) * up).to(x.dtype)
 
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
-        ranked = router_logits.sort(dim=-1, descending=True, stable=True).indices
-        chosen = ranked[:, : experts.active]
-        weights = router_logits.float().softmax(-1).gather(1, chosen)
+        scores, grouping = router_logits.float(), experts.grouping
+        shares = scores.sigmoid() if grouping else scores.softmax(-1)
+        chosen = _best(_in_best_groups(shares, grouping) if grouping else scores, experts.active)
+        weights = shares.gather(1, chosen)
         if experts.renormalise:
-            weights = weights / weights.sum(-1, keepdim=True)
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        weights = weights * (grouping.scale if grouping else 1)
         out = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():
             rows, places = (chosen == expert).nonzero(as_tuple=True)
@@ -111,7 +114,8 @@ class ReferenceOps(Ops):
             distance = batch.positions[rows, None] - seen
             if attention.slopes is not None:
                 scores -= attention.slopes.view(kv_heads, -1, 1, 1) * distance
-            hidden = (distance < 0) | (distance >= (attention.window or length))
+            later = seen // attention.block > batch.positions[rows, None] // attention.block
+            hidden = later | (distance >= (attention.window or length))
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
             out[rows] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
         return out
@@ -135,6 +139,17 @@ class ReferenceOps(Ops):
     def scatter(self, cache: Tensor, slots: Tensor, values: Tensor) -> None:
         size = cache.shape[4]
         cache.transpose(3, 4)[:, :, slots.long() // size, slots.long() % size] = values
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def _in_best_groups(shares: Tensor, grouping: Grouping) -> Tensor:
+    scores = (shares + grouping.bias).unflatten(1, (grouping.groups, -1))
+    totals = scores.topk(2).values.sum(-1)
+    kept = torch.zeros_like(totals).scatter(1, _best(totals, grouping.kept), 1).bool()
+    return scores.masked_fill(~kept[:, :, None], -torch.inf).flatten(1)
 
 
 def _add(first: Tensor, *others: Tensor | None) -> Tensor:

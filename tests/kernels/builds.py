@@ -23,7 +23,16 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from kvmesh.kernels.gpu import DeterministicOps, GpuOps
 from kvmesh.kernels.gpu.hardware import Hardware
-from kvmesh.kernels.ops import Attention, Batch, Experts, Matrix, Norm, ResidualForm
+from kvmesh.kernels.ops import (
+    WHOLE_SEQUENCE,
+    Attention,
+    Batch,
+    Experts,
+    Grouping,
+    Matrix,
+    Norm,
+    ResidualForm,
+)
 from kvmesh.shapes import Activation
 from tests.kernels.inputs import ints, paged, sampling
 from tests.kernels.launches import Launch, recorded_launches
@@ -41,6 +50,8 @@ class Model(NamedTuple):
     window: int = 0
     alibi: bool = False
     experts: tuple[int, int] | None = None  # how many, and how many are active
+    groups: tuple[int, int] | None = None  # of experts, and how many are kept
+    block: int = 1
     activation: Activation = "silu"
     form: ResidualForm | None = None  # with one: LayerNorm, biases and an MLP with no gate
 
@@ -52,6 +63,8 @@ MODELS = {
     "mixtral-8x7b": Model(4096, 14336, 32, 8, 128, 32_000, experts=(8, 2)),
     "qwen3-30b-a3b": Model(2048, 768, 32, 4, 128, 151_936, head_norms=True, experts=(128, 8)),
     "mistral-7b": Model(4096, 14336, 32, 8, 128, 32_000, window=4096),
+    "llada2-mini": Model(2048, 512, 16, 4, 128, 157_184, experts=(256, 8), groups=(8, 4), block=32),
+    "llada-8b": Model(4096, 12288, 32, 32, 128, 126_464, block=WHOLE_SEQUENCE),
     "bloom-7b": Model(
         4096, 16384, 32, 32, 128, 250_880, 0, alibi=True, activation="gelu_tanh", form="sequential"
     ),
@@ -79,7 +92,7 @@ def attention_half(ops: GpuOps, model: Model, x: Tensor, pages: Tensor, batch: B
     slopes = ops.empty(model.heads).float() if model.alibi else None
     qkv = ops.linear(x, matrix(ops, (model.heads + 2 * model.kv_heads) * model.size, model.hidden))
     q = ops.rotate_and_store(qkv, angles, pages, batch, norms)
-    attended = ops.attend(q, pages, batch, Attention(0.1, model.window, slopes))
+    attended = ops.attend(q, pages, batch, Attention(0.1, model.window, slopes, model.block))
     ops.linear(attended, matrix(ops, model.hidden, model.heads * model.size), x[0])
 
 
@@ -89,7 +102,8 @@ def mlp_half(ops: GpuOps, model: Model, x: Tensor, norm: Norm) -> None:
         count, active = model.experts
         mlp_in = matrix(ops, count, 2 * model.inner, model.hidden)
         mlp_out = matrix(ops, count, model.hidden, model.inner)
-        ops.mix_experts(x, ops.empty(len(x), count), Experts(mlp_in, mlp_out, active, True))
+        by = model.groups and Grouping(ops.empty(count).float(), *model.groups, 2.5)
+        ops.mix_experts(x, ops.empty(len(x), count), Experts(mlp_in, mlp_out, active, True, by))
     elif model.form:
         ops.activate(ops.empty(len(x), model.inner), model.activation, gated=False)
         attention = None if model.form == "post_norm" else x

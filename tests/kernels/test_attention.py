@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from kvmesh.kernels.ops import Attention
+from kvmesh.kernels.ops import WHOLE_SEQUENCE, Attention
 from tests.kernels.inputs import (
     activations,
     angle_table,
@@ -21,7 +21,9 @@ from tests.kernels.inputs import (
 slow = pytest.mark.slow
 
 
-def check(ops, judge, case, kv_heads, group, size, block_size, gap=0, window=0, alibi=False):
+def check(
+    ops, judge, case, kv_heads, group, size, block_size, gap=0, window=0, alibi=False, block=1
+):
     q = activations(ops, len(case.batch.slots), kv_heads * group * size)
     values = torch.randn(1, 2, len(case.held), kv_heads, size)
     shape = (1, case.blocks, kv_heads, block_size, size)
@@ -29,7 +31,7 @@ def check(ops, judge, case, kv_heads, group, size, block_size, gap=0, window=0, 
     write(ops, cache, case.held, values)
     write(judge, expected_cache, case.held, values)
     slopes = 2 ** -torch.linspace(0.5, 8, kv_heads * group) if alibi else None
-    attention = Attention(size**-0.5, window, slopes)
+    attention = Attention(size**-0.5, window, slopes, block)
     actual = ops.attend(
         placed(ops, q, gap), cache[0], moved(ops, case.batch), moved(ops, attention)
     )
@@ -108,6 +110,12 @@ def test_windows_in_long_contexts(ops, judge, decodes, chunks, group, window):
 def test_alibi_lowers_scores_by_distance(ops, judge, kv_heads, group, size, window):
     case = paged([1, 270], [(0, 7), (131, 8)], 16)
     check(ops, judge, case, kv_heads, group, size, 16, window=window, alibi=True)
+
+
+@pytest.mark.parametrize("block", [4, *(pytest.param(n, marks=slow) for n in (96, WHOLE_SEQUENCE))])
+def test_a_token_sees_to_the_end_of_its_block(ops, judge, block):
+    case = paged([], [(0, 7), (96, 70), (3, 1)], 16)
+    check(ops, judge, case, 1, 2, 16, 16, block=block)
 
 
 @slow

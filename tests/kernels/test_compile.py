@@ -30,12 +30,15 @@ SERVED = (
     "qwen3-30b-a3b:_rotate_and_store,_choose_experts,_list_members,_multiply_groups,_sum_pairs",
     "mixtral-8x7b:_choose_experts",
     f"mistral-7b:{ATTENTION}",
+    "llada2-mini:_attend_chunks,_choose_by_groups",
+    "llada-8b:_attend_chunks",
     f"bloom-7b:{ATTENTION},{ROW_WISE},_norm",
     f"pythia-6.9b:{ROW_WISE}",
     f"opt-350m:{ROW_WISE}",
     f"deterministic/llama-3.1-8b:{STRANDS},_multiply_pieces,_sum_pieces",
     "deterministic/qwen3-30b-a3b:_multiply_groups",
     "deterministic/mistral-7b:_attend_prompts,_attend_strands",
+    "deterministic/llada2-mini:_attend_prompts",
     "deterministic/bloom-7b:_attend_prompts,_attend_strands",
 )
 architectures = pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

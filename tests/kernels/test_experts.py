@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from kvmesh.kernels.ops import Experts
-from tests.kernels.inputs import activations, assert_close, placed
+from kvmesh.kernels.ops import Experts, Grouping
+from tests.kernels.inputs import activations, assert_close, moved, placed
 
 slow = pytest.mark.slow
 
 
-def mixed(ops, judge, logits, active, renormalise=True, width=24, inner=16, gap=0):
+def mixed(ops, judge, logits, active, renormalise=True, width=24, inner=16, gap=0, by=None):
     """The back end's result and the judge's, from weights that every type holds exactly."""
     rows, count = logits.shape
     x, logits = activations(ops, rows, width), logits.to(ops.activation_dtype)
@@ -17,10 +17,10 @@ def mixed(ops, judge, logits, active, renormalise=True, width=24, inner=16, gap=
         (torch.randint(-64, 65, shape) / 2 ** (6 + shape[2].bit_length() // 2)).bfloat16()
         for shape in [(count, 2 * inner, width), (count, width, inner)]
     ]
-    own = Experts(*map(ops.matrix, stacks), active, renormalise)
+    own = Experts(*map(ops.matrix, stacks), active, renormalise, by and moved(ops, by))
     actual = ops.mix_experts(placed(ops, x, gap), placed(ops, logits, 2 * gap), own)
     exact = type(judge)(judge.device, torch.float32)
-    experts = Experts(*map(exact.matrix, stacks), active, renormalise)
+    experts = Experts(*map(exact.matrix, stacks), active, renormalise, by)
     return actual.cpu(), exact.mix_experts(x.float(), logits.float(), experts).to(x.dtype)
 
 
@@ -71,6 +71,17 @@ def test_of_tied_logits_the_lower_expert_is_chosen(ops, judge, renormalise):
     logits[0] = 0
     logits[1] = torch.tensor([-0.0, -0.0, -1, -0.0, 0.0, 0.0])
     assert_close(*mixed(ops, judge, logits, 3, renormalise))
+
+
+@pytest.mark.parametrize(
+    ("count", "groups", "kept", "active"), [(15, 5, 2, 4), pytest.param(8, 1, 1, 1, marks=slow)]
+)
+def test_sigmoid_routing_within_the_best_groups(ops, judge, count, groups, kept, active):
+    logits = torch.randn(5, count)
+    logits[0] = torch.nan  # which must spoil no other row
+    by = Grouping(torch.randn(count) / 3 - 1, groups, kept, 1.5)
+    actual, expected = mixed(ops, judge, logits, active, active > 1, gap=1, by=by)
+    assert_close(actual[1:], expected[1:])
 
 
 @slow

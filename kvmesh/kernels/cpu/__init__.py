@@ -153,11 +153,15 @@ class CpuOps(Ops):
     def mix_experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         count, active = router_logits.shape[1], experts.active
         choices = x.shape[0] * active
-        self._crew.reserve(count)
+        self._crew.reserve(4 * count)
         weights, groups = self.empty(choices), self.empty(min(count, choices), 3)
         chosen, sources, places = (self.empty(choices).view(torch.int32) for _ in range(3))
         routing = router_logits, router_logits.stride(0), count, active, experts.renormalise
-        self._add(tape.ROUTE, x.shape[0], *routing, chosen, weights)
+        if by := experts.grouping:
+            grouping = by.bias, by.groups, by.kept, _bits(by.scale)
+            self._add(tape.ROUTE_BY_GROUPS, x.shape[0], *routing, chosen, weights, *grouping)
+        else:
+            self._add(tape.ROUTE, x.shape[0], *routing, chosen, weights)
         self._add(tape.SORT_CHOICES, 1, chosen, choices, count, active, sources, places, groups)
         inner = self._grouped_linear(self.take(x, sources), experts.mlp_in, groups)
         results = self._grouped_linear(self.activate(inner, "silu", True), experts.mlp_out, groups)
@@ -193,7 +197,7 @@ class CpuOps(Ops):
         tasks = kv_heads * (batch.decodes + (len(batch.lengths) - batch.decodes) * chunks)
         queries = q, q.stride(0), group, _bits(attention.scale), out, chunks
         layout = batch.starts, batch.lengths, batch.table_starts, batch.tables, batch.decodes
-        masks = attention.window, attention.slopes
+        masks = attention.window, attention.slopes, attention.block
         self._add(tape.ATTEND, tasks, *_describe(pages), *queries, *layout, *masks)
         return out
 

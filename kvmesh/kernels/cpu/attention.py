@@ -79,7 +79,7 @@ def attend(args: int, task: int, scratch: int) -> None:
     """
     pages = fields(args, 6)
     q, q_stride, group, scale, out, chunks = fields(args + 48, 6)
-    starts, lengths, table_starts, tables, decodes, window, slopes = fields(args + 96, 7)
+    starts, lengths, table_starts, tables, decodes, window, slopes, block = fields(args + 96, 8)
     kv_heads, size = pages[3], pages[5]
     sequence, head = divmod(task, kv_heads)
     chunk = 0
@@ -108,9 +108,10 @@ def attend(args: int, task: int, scratch: int) -> None:
         store(state + 8 * LANES * row, LANES, 2 * LANES, splat(0))
 
     oldest = max(0, position + 1 - window) if window else 0
-    for key in range(oldest - oldest % KEYS, position + tokens, KEYS):
-        count = min(KEYS, position + tokens - key)
-        _fetch(pages, table, head, key, position + tokens, keys, values, padded)
+    horizon = min(((position + tokens - 1) // block + 1) * block, ints(lengths)[sequence])
+    for key in range(oldest - oldest % KEYS, horizon, KEYS):
+        count = min(KEYS, horizon - key)
+        _fetch(pages, table, head, key, horizon, keys, values, padded)
         for i in range(0, count, PANEL):
             product = (scores + 4 * i, KEYS)
             multiply(
@@ -121,7 +122,8 @@ def attend(args: int, task: int, scratch: int) -> None:
             if window or slopes:
                 slope = floats(slopes)[head * group + row % group] if slopes else np.float32(0)
                 _by_distance(scores + 4 * row * KEYS, distance, window, slope)
-            visible = min(count, distance + 1)
+            ahead = block - 1 - (key + distance) % block if block > 1 else 0
+            visible = min(count, distance + ahead + 1)
             own = state + 8 * LANES * row
             _weigh(scores + 4 * row * KEYS, visible, own, sums + 4 * row * padded, padded)
         for i in range(0, padded, PANEL):

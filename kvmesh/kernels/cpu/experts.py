@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from kvmesh.kernels.cpu.dense import ROW_BLOCK, multiply_panels
-from kvmesh.kernels.cpu.memory import FLOAT32, fields, floats, ints, kernel
+from kvmesh.kernels.cpu.memory import FLOAT32, as_float, fields, floats, ints, kernel
 from kvmesh.kernels.cpu.tile import PANEL
 from kvmesh.kernels.cpu.vectors import LANES, load, splat, store
 
@@ -21,18 +21,58 @@ def route(args: int, row: int, scratch: int) -> None:
     for expert in range(count):
         taken[expert] = 0
     for place in range(first, first + active):
-        best = -1
-        for expert in range(count):
-            if not taken[expert] and (best < 0 or scores[expert] > scores[best]):
-                best = expert
-        taken[best] = 1
-        ints(chosen)[place] = best
+        ints(chosen)[place] = _take_best(logits + 4 * row * stride, scratch, count)
     peak, total = np.float64(scores[ints(chosen)[first]]), 0.0
     for expert in range(count):
         if taken[expert] or not renormalise or math.isnan(scores[expert]):
             total += math.exp(scores[expert] - peak)
     for place in range(first, first + active):
         floats(weights)[place] = math.exp(scores[ints(chosen)[place]] - peak) / total
+
+
+@kernel
+def route_by_groups(args: int, row: int, scratch: int) -> None:
+    """Scratch holds the experts' scores and whether each is taken, then the same for groups."""
+    logits, stride, count, active, renormalise, chosen, weights = fields(args, 7)
+    bias, groups, kept, scale = fields(args + 56, 4)
+    own, size, first = floats(logits + 4 * row * stride), count // groups, row * active
+    scores, taken = scratch, scratch + 4 * count
+    totals, taken_groups = scratch + 8 * count, scratch + 12 * count
+    for expert in range(count):
+        floats(scores)[expert] = _sigmoid(own[expert]) + floats(bias)[expert]
+        ints(taken)[expert] = 0
+    for group in range(groups):
+        members, struck = scores + 4 * group * size, taken + 4 * group * size
+        best = floats(members)[_take_best(members, struck, size)]
+        floats(totals)[group] = best + floats(members)[_take_best(members, struck, size)]
+        ints(taken_groups)[group] = 0
+    for _ in range(kept):
+        _take_best(totals, taken_groups, groups)
+    for expert in range(count):
+        ints(taken)[expert] = 1 - ints(taken_groups)[expert // size]
+    total = 1e-20
+    for place in range(first, first + active):
+        ints(chosen)[place] = _take_best(scores, taken, count)
+        total += _sigmoid(own[ints(chosen)[place]])
+    for place in range(first, first + active):
+        share = _sigmoid(own[ints(chosen)[place]])
+        floats(weights)[place] = share / (total if renormalise else 1.0) * as_float(scale)
+
+
+@kernel
+def _sigmoid(x: float) -> float:
+    return 1 / (1 + math.exp(-np.float64(x)))
+
+
+@kernel
+def _take_best(scores: int, taken: int, count: int) -> int:
+    """The first of the highest scores that is not taken yet."""
+    best = -1
+    for i in range(count):
+        if not ints(taken)[i] and (best < 0 or floats(scores)[i] > floats(scores)[best]):
+            best = i
+    ints(taken)[best] = 1
+    return best
 
 
 @kernel

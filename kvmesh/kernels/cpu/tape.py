@@ -19,7 +19,7 @@ from kvmesh.kernels.cpu import attention, dense, experts, pages, rows, sampling
 from kvmesh.kernels.cpu.memory import increment, kernel, observe, yield_core
 
 LINEAR, EMBED, TAKE, NORM, ADD_RESIDUAL, ACTIVATE, ROTATE, ATTEND, SAMPLE, COPY_TOKENS = range(10)
-ROUTE, SORT_CHOICES, GROUPED_LINEAR, COMBINE = range(10, 14)
+ROUTE, ROUTE_BY_GROUPS, SORT_CHOICES, GROUPED_LINEAR, COMBINE = range(10, 15)
 _OP_WIDTH = 24
 _COUNTER_WIDTH = 16  # claimed and finished tasks, a cache line apart
 _SPINS = 2000
@@ -47,6 +47,8 @@ def _do(code: int, args: int, task: int, scratch: int) -> None:
         sampling.sample(args, task, scratch)
     elif code == ROUTE:
         experts.route(args, task, scratch)
+    elif code == ROUTE_BY_GROUPS:
+        experts.route_by_groups(args, task, scratch)
     elif code == SORT_CHOICES:
         experts.sort_choices(args, scratch)
     elif code == GROUPED_LINEAR:

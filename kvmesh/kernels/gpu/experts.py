@@ -50,7 +50,7 @@ def mix_experts(
     x: Tensor, router_logits: Tensor, experts: Experts, hardware: Hardware, same_bits: bool = False
 ) -> Tensor:
     rows, width = x.shape
-    routes = route(router_logits, experts.active, experts.renormalise)
+    routes = route(router_logits, experts.active, experts.renormalise, experts.grouping)
     tiles = tiling(
         rows * experts.active / len(routes.counts), x.element_size(), hardware, same_bits
     )

@@ -53,6 +53,7 @@ def attend_chunks(
         attention.slopes,
         out,
         WINDOW=attention.window,
+        TOGETHER=attention.block,
         KV_HEADS=kv_heads,
         GROUP=group,
         BLOCK=block_size,
@@ -91,6 +92,14 @@ def find_tile(
     return low, number - low_start
 
 
+@triton.jit
+def last_seen(position: tl.tensor, length: tl.tensor, TOGETHER: tl.constexpr) -> tl.tensor:
+    """The last token that a query sees, where blocks of TOGETHER tokens see each other."""
+    if TOGETHER > 1:
+        position = tl.minimum(position // TOGETHER * TOGETHER + (TOGETHER - 1), length - 1)
+    return position
+
+
 @triton.jit(do_not_specialize=["decodes", "sequences"])
 def _attend_chunks(
     q: tl.tensor,
@@ -107,6 +116,7 @@ def _attend_chunks(
     slopes: tl.tensor,
     out: tl.tensor,
     WINDOW: tl.constexpr,
+    TOGETHER: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -147,9 +157,11 @@ def _attend_chunks(
     context = (keys, keys + to_values, table)
     if slopes is not None:
         slopes = load_slopes(slopes, head, token < count)
-    asking = (queries, history + token, scale)
-    first_end = history + tile * ROWS // GROUP + 1
-    end = history + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
+    length = history + count
+    asking = (queries, last_seen(history + token, length, TOGETHER), scale)
+    first_end = last_seen(history + tile * ROWS // GROUP, length, TOGETHER) + 1
+    last = history + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, count - 1)
+    end = last_seen(last, length, TOGETHER) + 1
     # Masks take registers, and masked stretches are short, so their tiles are half as long.
     FEWER: tl.constexpr = max(KEYS // 2, 16)
     state = empty_softmax(ROWS, WIDTH)

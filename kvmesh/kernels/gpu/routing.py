@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.kernels.ops import Grouping
+
 _ROWS = tl.constexpr(4)
 _PAIRS_AT_ONCE = tl.constexpr(2048)
 
@@ -21,7 +23,9 @@ class Routes(NamedTuple):
     counts: Tensor  # [experts]
 
 
-def route(logits: Tensor, active: int, renormalise: bool) -> Routes:
+def route(
+    logits: Tensor, active: int, renormalise: bool, grouping: Grouping | None = None
+) -> Routes:
     rows, experts = logits.shape
     chosen = logits.new_empty(rows, active, dtype=torch.int32)
     routes = Routes(
@@ -29,18 +33,14 @@ def route(logits: Tensor, active: int, renormalise: bool) -> Routes:
         chosen.new_empty(experts, rows),
         chosen.new_empty(experts),
     )
-    _choose_experts[(triton.cdiv(rows, _ROWS.value),)](
-        logits,
-        logits.stride(0),
-        rows,
-        chosen,
-        routes.weights,
-        RENORMALISE=renormalise,
-        EXPERTS=experts,
-        ACTIVE=active,
-        LANES=triton.next_power_of_2(experts),
-        PLACES=triton.next_power_of_2(active),
-    )
+    inputs = logits, logits.stride(0), rows, chosen, routes.weights
+    sizes = {"RENORMALISE": renormalise, "EXPERTS": experts, "ACTIVE": active}
+    sizes |= {"LANES": triton.next_power_of_2(experts), "PLACES": triton.next_power_of_2(active)}
+    if grouping:
+        sizes |= {"GROUPS": grouping.groups, "KEPT": grouping.kept}
+        _choose_by_groups[(rows,)](*inputs, grouping.bias, grouping.scale, **sizes, num_warps=1)
+    else:
+        _choose_experts[(triton.cdiv(rows, _ROWS.value),)](*inputs, **sizes)
     _list_members[(experts,)](
         chosen, rows, routes.members, routes.counts, ACTIVE=active, num_warps=8
     )
@@ -91,6 +91,64 @@ def _choose_experts(
     inside = (row < rows) & (place < ACTIVE)
     tl.store(chosen + row * ACTIVE + place, winners, inside)
     tl.store(weights + row * ACTIVE + place, shares, inside)
+
+
+@triton.jit
+def _first_best(scores: tl.tensor, among: tl.tensor) -> tl.tuple:
+    """The highest of some scores, and the first lane that has it. No score may be NaN."""
+    best = tl.max(tl.where(among, scores, float("-inf")))
+    lane = tl.arange(0, scores.shape[0])
+    return best, tl.min(tl.where(among & (scores == best), lane, scores.shape[0]))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _choose_by_groups(
+    logits: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    RENORMALISE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    LANES: tl.constexpr,
+    PLACES: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+) -> None:
+    """As `_choose_experts`, by the rule of `ops.Grouping`. One warp takes one row.
+
+    Each expert's lane holds its group's total, so groups are struck out just as experts are.
+    """
+    row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
+    SIZE: tl.constexpr = EXPERTS // GROUPS
+    exists, group = expert < EXPERTS, expert // SIZE
+    shares = 1 / (1 + tl.exp(-tl.load(logits + row * stride + expert, exists, 0.0).to(tl.float32)))
+    scores = shares + tl.load(bias + expert, exists, 0.0)
+    scores = tl.where(scores == scores, scores, -1e30)
+
+    totals = tl.full([LANES], 0, tl.float32)
+    for number in range(GROUPS):
+        best, winner = _first_best(scores, group == number)
+        second = _first_best(scores, (group == number) & (expert != winner))[0]
+        totals = tl.where(group == number, best + second, totals)
+    free = expert < 0
+    for _ in range(KEPT):
+        free |= group == _first_best(totals, exists & ~free)[1] // SIZE
+
+    place = tl.arange(0, PLACES)
+    winners, taken = tl.full([PLACES], 0, tl.int32), tl.full([PLACES], 0, tl.float32)
+    for rank in range(ACTIVE):
+        winner = _first_best(scores, free)[1]
+        winners = tl.where(place == rank, winner, winners)
+        taken = tl.where(place == rank, tl.sum(tl.where(expert == winner, shares, 0.0)), taken)
+        free &= expert != winner
+    if RENORMALISE:
+        taken /= tl.sum(taken) + 1e-20
+    tl.store(chosen + row * ACTIVE + place, winners, place < ACTIVE)
+    tl.store(weights + row * ACTIVE + place, taken * scale, place < ACTIVE)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kvmesh.kernels.gpu.flash import LOG2_E, STAGES, load_slopes, padded
 from kvmesh.kernels.gpu.hardware import Hardware
-from kvmesh.kernels.gpu.prefill import Tiling, find_tile
+from kvmesh.kernels.gpu.prefill import Tiling, find_tile, last_seen
 from kvmesh.kernels.ops import Attention, Batch
 
 RUN = 512  # tokens; a multiple of every tile of keys
@@ -65,7 +65,8 @@ def attend(
         _join_strands[decodes, heads](*states, batch.lengths, out, **shared, num_warps=1)
     if batch.longest_chunk:
         tiles = (len(q) - decodes) * group // many.rows + sequences - decodes
-        _attend_prompts[(tiles * kv_heads,)](*inputs, sequences, batch.starts, out, **options(many))
+        chunks = sequences, batch.starts, out, attention.block
+        _attend_prompts[(tiles * kv_heads,)](*inputs, *chunks, **options(many))
     return out
 
 
@@ -265,6 +266,7 @@ def _attend_prompts(
     sequences: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
+    TOGETHER: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -294,14 +296,16 @@ def _attend_prompts(
     element = tl.arange(0, WIDTH)[None, :]
     row, column = (start + token).to(tl.int64)[:, None], head[:, None] * SIZE + element
     inside = (token < count)[:, None] & (element < SIZE)
-    asking = (tl.load(q + row * q_stride + column, inside, 0.0), history + token, scale)
+    positions = last_seen(history + token, history + count, TOGETHER)
+    asking = (tl.load(q + row * q_stride + column, inside, 0.0), positions, scale)
     keys = pages + kv_head * (BLOCK * SIZE)
     context = (keys, keys + to_values, tables + tl.load(table_starts + sequence))
     if slopes is not None:
         slopes = load_slopes(slopes, head, token < count)
 
     begin = _oldest(history + tile * ROWS // GROUP, WINDOW)
-    end = history + tl.minimum((tile * ROWS + ROWS - 1) // GROUP + 1, count)
+    last = history + tl.minimum((tile * ROWS + ROWS - 1) // GROUP, count - 1)
+    end = last_seen(last, history + count, TOGETHER) + 1
     total = _nothing_seen(ROWS, WIDTH)
     for strand in range(tl.minimum((end + RUN - 1) // RUN, STRANDS)):
         stretch = (_first_run(strand, begin, RUN, STRANDS), begin, end)

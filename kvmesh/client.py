@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     logit_bias: Mapping[int, float]
     structured_outputs: Json
+    diffusion: Json
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool

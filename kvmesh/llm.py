@@ -99,6 +99,7 @@ class LLM:
         repetition_penalty: float | None = None,
         logit_bias: Mapping[int, float] | None = None,
         structured_outputs: Mapping[str, Any] | None = None,
+        diffusion: Mapping[str, Any] | None = None,
         stop: str | Sequence[str] = (),
         stop_token_ids: Sequence[int] = (),
         ignore_eos: bool = False,
@@ -119,6 +120,7 @@ class LLM:
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             stop_token_ids=tuple(stop_token_ids),
             ignore_eos=ignore_eos,
+            diffusion=diffusion,
             structure=Structure.one_of(dict(structured_outputs)) if structured_outputs else None,
         )
         batch = [self._accept(ask, *numbered) for numbered in enumerate(_listed(prompts))]

@@ -39,6 +39,9 @@ class WorkerMetrics(_Metrics):
         )
         self.cached_tokens = counter("prompt_tokens_cached", "Prompt tokens found in the cache")
         self.generated_tokens = counter("tokens_generated", "Tokens sampled and kept")
+        self.diffusion_passes = counter(
+            "diffusion_passes", "Forward passes over a block, counted for each request"
+        )
         self.preemptions = counter("preemptions", "Requests that gave up their blocks to others")
         self.sent_bytes = counter("kv_sent_bytes", "KV sent, over all ranks")
         self.received_bytes = counter("kv_received_bytes", "KV received, over all ranks")

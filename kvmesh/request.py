@@ -1,11 +1,12 @@
 """A request as a worker sees it, and what comes back: token ids only."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from kvmesh.errors import InvalidRequest
+from kvmesh.errors import InvalidRequest, clipped
+from kvmesh.shapes import Diffusion
 
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096  # and stop tokens under min_tokens: each is an input of every step
@@ -13,6 +14,35 @@ MAX_BIASES = 4096  # and stop tokens under min_tokens: each is an input of every
 MAX_PROMPT_SCORES = 1 << 20
 
 FinishReason = Literal["stop", "length"]
+DECODERS = "threshold", "hierarchical", "credit"
+CACHES = "none", "prefix", "dual", "vicinity"
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a diffusion model settles its masks: a request's `diffusion` field."""
+
+    decoder: str = "threshold"
+    threshold: float = 0.9
+    cache: str = "none"
+
+    def __post_init__(self) -> None:
+        rules = {
+            "decoder": (self.decoder in DECODERS, f"one of {', '.join(DECODERS)}"),
+            "threshold": (0 <= self.threshold <= 1, "from 0 to 1"),
+            "cache": (self.cache in CACHES, f"one of {', '.join(CACHES)}"),
+        }
+        for name, (holds, rule) in rules.items():
+            if not holds:
+                given, param = clipped(repr(getattr(self, name))), f"diffusion.{name}"
+                raise InvalidRequest(f"{param} must be {rule}, not {given}", param)
+
+    @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> "Decoding":
+        if unknown := fields.keys() - cls.__annotations__:
+            known = ", ".join(cls.__annotations__)
+            raise InvalidRequest(f"diffusion has no {min(unknown)}; it has {known}", "diffusion")
+        return cls(**{name: value for name, value in fields.items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -32,6 +62,7 @@ class SamplingParams:
     min_tokens: int = 0  # no stop token can be among this many
     grammar: str = ""  # in llguidance's form
     prompt_logprobs: bool = False  # also score the prompt, with `top_logprobs` at each place
+    diffusion: Decoding | None = None
 
     def __post_init__(self) -> None:
         rules = {
@@ -86,6 +117,16 @@ class Request:
         if self.sampling:
             self._check_sampling(self.sampling, vocab_size)
 
+    def check_kind(self, diffusion: Diffusion | None) -> None:
+        """Refuse what makes no sense for an autoregressive model, or for this diffusion model."""
+        asked = self.sampling
+        if asked and diffusion:
+            _check_for_diffusion(asked, diffusion)
+        elif asked and asked.diffusion:
+            raise InvalidRequest("this is not a diffusion model; drop diffusion", "diffusion")
+        elif diffusion and (diffusion.bidirectional or len(self.prompt) % diffusion.block):
+            raise InvalidRequest("only whole blocks of a block-causal model can be handed off")
+
     def _check_sampling(self, sampling: SamplingParams, vocab_size: int) -> None:
         check_ids("stop_token_ids", sampling.stop_token_ids, vocab_size)
         check_ids("logit_bias", dict(sampling.logit_bias), vocab_size)
@@ -101,6 +142,27 @@ class Request:
                 "prompt tokens; ask for fewer logprobs, or shorten the prompt",
                 "logprobs",
             )
+
+
+def _check_for_diffusion(asked: SamplingParams, diffusion: Diffusion) -> None:
+    unfit = {
+        "presence_penalty": asked.presence_penalty,
+        "frequency_penalty": asked.frequency_penalty,
+        "repetition_penalty": asked.repetition_penalty != 1,
+        "logit_bias": asked.logit_bias,
+        "min_tokens": asked.min_tokens,
+        "echo with logprobs": asked.prompt_logprobs,
+        "response_format, structured_outputs, or a strict or forced tool": asked.grammar,
+    }
+    for name, given in unfit.items():
+        if given:
+            param = name.split()[0].rstrip(",")
+            raise InvalidRequest(f"{name} does not apply to a diffusion model; drop it", param)
+    if asked.diffusion and asked.diffusion.cache != "none" and not diffusion.bidirectional:
+        raise InvalidRequest(
+            "diffusion.cache is for bidirectional models, and this one's cache is exact; drop it",
+            "diffusion.cache",
+        )
 
 
 def check_ids(name: str, ids: Collection[int], vocab_size: int) -> None:

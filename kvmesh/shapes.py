@@ -8,6 +8,9 @@ from kvmesh.errors import StartupError
 
 PROTOCOL_VERSION = 1  # of worker.proto
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+NO_PREFILL_POOL = (
+    "a bidirectional model's prompt cannot run apart from its answer; use decode workers only"
+)
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 ResidualForm = Literal["sequential", "parallel", "post_norm"]
@@ -35,6 +38,21 @@ class Mixture:
     mlp_size: int
     renormalise: bool
     dense_layers: tuple[int, ...] = ()
+    shared_size: int = 0  # of an MLP that every token takes as well
+    # With groups, the router is `ops.Grouping`, and not a softmax.
+    groups: int = 0
+    kept_groups: int = 0
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Diffusion:
+    """The answer starts as mask tokens, which are settled a block at a time."""
+
+    mask_token: int
+    block: int
+    bidirectional: bool  # every token sees all, rather than its own block and those before it
+    smoothing: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,6 +96,17 @@ class ModelShape:
     head_bias: bool = False
     qkv_by_group: bool = False  # a fused QKV is stored as each KV head's queries, key and value
 
+    diffusion: Diffusion | None = None
+
+    @property
+    def bidirectional(self) -> bool:
+        return bool(self.diffusion and self.diffusion.bidirectional)
+
+    @property
+    def causal_block(self) -> int:
+        """The tokens of a block-causal model's block, or 0 for any other model."""
+        return self.diffusion.block if self.diffusion and not self.bidirectional else 0
+
     def mixture_of(self, layer: int) -> Mixture | None:
         return None if self.mixture and layer in self.mixture.dense_layers else self.mixture
 
@@ -89,8 +118,9 @@ class ModelShape:
         ]
 
     def digest(self) -> str:
-        """Equal in all processes that may join one mesh. Their length limits can differ."""
-        described = PROTOCOL_VERSION, replace(self, max_positions=0)
+        """Equal in all processes that may join one mesh. What flags set can differ."""
+        diffusion = self.diffusion and replace(self.diffusion, block=0, smoothing=False)
+        described = PROTOCOL_VERSION, replace(self, max_positions=0, diffusion=diffusion)
         return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 
@@ -107,19 +137,24 @@ class Shard:
     kv_heads: range
     mlp: range
     expert_mlp: range  # of every expert
+    shared_mlp: range
     vocab: range
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A replica of `pp` stages of `tp` ranks each. Ranks are numbered stage by stage."""
+    """A replica of `pp` stages of `tp` ranks each. Ranks are numbered stage by stage.
+
+    With `sp`, that many such sets follow each other, and each takes a slice of every sequence.
+    """
 
     tp: int = 1
     pp: int = 1
+    sp: int = 1
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.pp
+        return self.tp * self.pp * self.sp
 
     def check(self, shape: ModelShape) -> None:
         if self.tp not in shape.tp_sizes():
@@ -132,9 +167,13 @@ class Layout:
                 f"pp={self.pp} is more stages than the model's {shape.layers} layers; "
                 f"use 1 to {shape.layers}"
             )
+        if self.sp > 1 and not shape.bidirectional:
+            raise StartupError(
+                f"sp={self.sp} needs a bidirectional diffusion model; use --tp or --pp instead"
+            )
 
     def shard(self, shape: ModelShape, rank: int) -> Shard:
-        stage, tp_rank = divmod(rank, self.tp)
+        stage, tp_rank = divmod(rank % (self.tp * self.pp), self.tp)
         kv_head = tp_rank * shape.kv_heads // self.tp  # where ranks outnumber them, they are copied
         vocab = -(-shape.vocab_size // self.tp)
         return Shard(
@@ -147,6 +186,7 @@ class Layout:
             kv_heads=range(kv_head, kv_head + max(1, shape.kv_heads // self.tp)),
             mlp=_part(shape.mlp_size, tp_rank, self.tp),
             expert_mlp=_part(shape.mixture.mlp_size if shape.mixture else 0, tp_rank, self.tp),
+            shared_mlp=_part(shape.mixture.shared_size if shape.mixture else 0, tp_rank, self.tp),
             vocab=range(tp_rank * vocab, (tp_rank + 1) * vocab),
         )
 
@@ -157,13 +197,14 @@ def parameters(shape: ModelShape, shard: Shard) -> int:
     for layer in shard.layers:
         width += 2 * (len(shard.heads) + len(shard.kv_heads)) * shape.head_size
         if mixture := shape.mixture_of(layer):
-            width += mixture.experts * (3 * len(shard.expert_mlp) + 1)
+            width += mixture.experts * (3 * len(shard.expert_mlp) + 1) + 3 * len(shard.shared_mlp)
         else:
             width += (2 + shape.gated) * len(shard.mlp)
     width += shard.first * shape.position_rows
     if shape.embedding_size != shape.hidden_size:
         width += (shard.first + shard.last) * shape.embedding_size
     tables = min(shard.first + shard.last, 2 - shape.tied)
+    tables += bool(shard.last and shape.diffusion and shape.diffusion.smoothing)
     return width * shape.hidden_size + tables * len(shard.vocab) * shape.embedding_size
 
 

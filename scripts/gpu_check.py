@@ -46,6 +46,7 @@ CHECKS = {
     "graph replay": ("tests/engine/test_gpu_steps.py",),
     "penalties and scores": ("tests/engine/test_adjusting.py", "tests/engine/test_scoring.py"),
     "model families": ("tests/models/test_families.py",),
+    "diffusion": ("tests/diffusion",),
     "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),
     "TP, PP and a killed peer": ("tests/mesh/test_devices.py", "-k", "killed_peer"),
     "doctor": ("tests/cli/test_doctor.py",),

@@ -23,7 +23,8 @@ class Allotment:
         if engine.device == "cuda":
             gpus = range(engine.first_gpu, engine.first_gpu + engine.layout.ranks)
             share = f"visible GPU(s) {', '.join(map(str, gpus))}"
-        return f"{self.role} worker: tp={engine.tp} pp={engine.pp}, {engine.dtype}, {share}"
+        layout = f"tp={engine.tp} pp={engine.pp}" + f" sp={engine.sp}" * (engine.sp > 1)
+        return f"{self.role} worker: {layout}, {engine.dtype}, {share}"
 
 
 def allot(
@@ -34,7 +35,7 @@ def allot(
     first_gpu = pools.decode.first_gpu
     prefill = mesh.prefill
     if prefill is None:
-        prefill = 0 if on_gpu and machine.gpus() - first_gpu == 1 else 1
+        prefill = 0 if shape.bidirectional or (on_gpu and machine.gpus() - first_gpu == 1) else 1
     replicas = [("prefill", pools.prefill)] * prefill + [("decode", pools.decode)] * mesh.decode
     ranks = sum(engine.layout.ranks for _, engine in replicas)
     memory = max(machine.free_memory() - _ROUTER_BYTES, machine.GIB // 100) / ranks / machine.GIB
@@ -43,6 +44,7 @@ def allot(
         peers = ranks - engine.layout.ranks  # of either pool, since roles can change
         own_links = links if links.max_links is not None else replace(links, max_links=peers)
         plan = Plan.make(shape, engine, own_links.max_links or 0)
+        plan.check_role(role)
         plan.check_transport(links.transport)
         engine = replace(
             plan.settings,

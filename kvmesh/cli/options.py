@@ -43,7 +43,7 @@ def options(group: type) -> Iterator[Option]:
         yield from options(EngineSettings)
         for pool in "prefill", "decode":
             for option in options(EngineSettings):
-                if option.rule.per_pool:
+                if option.rule.per_pool and (pool == "decode" or not option.rule.decode_only):
                     text = f"{flag(option.name)} for the {pool} pool alone."
                     rule = dataclasses.replace(option.rule, help=text, alias="")
                     yield Option(f"{pool}_{option.name}", option.kind | None, None, rule)
@@ -131,9 +131,7 @@ def _build(group: type, values: dict[str, Any]) -> Any:
     shared = _build(EngineSettings, values)
 
     def for_pool(pool: str) -> EngineSettings:
-        own = {
-            o.name: values[f"{pool}_{o.name}"] for o in options(EngineSettings) if o.rule.per_pool
-        }
+        own = {o.name: values.get(f"{pool}_{o.name}") for o in options(EngineSettings)}
         return dataclasses.replace(shared, **{k: v for k, v in own.items() if v is not None})
 
     return PoolSettings(for_pool("prefill"), for_pool("decode"))

@@ -50,7 +50,7 @@ def plannable_shape(model: str) -> "ModelShape":
     from kvmesh.models.families import describe
 
     shape = describe(Checkpoint.open(model))
-    if getattr(shape, "diffusion", None):
+    if shape.diffusion:
         raise StartupError(
             f"{model} is a diffusion model ({shape.family}), whose steps are not modelled; "
             "measure it with `kvmesh bench`"

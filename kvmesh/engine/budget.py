@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from kvmesh.engine import machine
 from kvmesh.engine.machine import GIB
 from kvmesh.errors import StartupError
-from kvmesh.settings import EngineSettings
-from kvmesh.shapes import ITEM_BYTES, ModelShape, parameters
+from kvmesh.settings import EngineSettings, flag
+from kvmesh.shapes import ITEM_BYTES, NO_PREFILL_POOL, ModelShape, parameters
 
 _PROCESS_BYTES = 400 << 20  # Python, torch and the compiled kernels
 _CUDA_BYTES = 1 << 30  # graphs, cuBLAS and the allocator's slack
 _COMMUNICATOR_BYTES = 100 << 20
 _STRANDS = 16  # partial results that deterministic attention keeps for each decode and head
+_DRAFT_ROWS = {"cpu": 512, "cuda": 2048}  # of a diffusion step, each with a row of logits
 STAGING_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # of each link
 
 
@@ -48,22 +49,30 @@ class Plan:
                 f"--max-model-len {length} exceeds the model's context; use at most "
                 f"{shape.max_positions}"
             )
-        return cls(
+        plan = cls(
             replace(shape, max_positions=length),
             replace(settings, device=device, dtype=dtype, kernels=kernels),
             settings.max_num_batched_tokens or (4096 if on_gpu else 512),
             links,
         )
+        return _with_diffusion(plan)
 
     @property
     def step_sequences(self) -> int:
         settings = self.settings
-        return min(settings.micro_batch_size or 2**31, settings.max_num_seqs, self.step_tokens)
+        most = self.step_tokens
+        if diffusion := self.shape.diffusion:
+            most = max(1, min(most, _DRAFT_ROWS[settings.device]) // diffusion.block)
+        return min(settings.micro_batch_size or 2**31, settings.max_num_seqs, most)
+
+    @property
+    def step_samples(self) -> int:
+        return self.step_sequences * (self.shape.diffusion.block if self.shape.diffusion else 1)
 
     @property
     def graph_sizes(self) -> list[int]:
         """The decode batch sizes that get a CUDA graph. A CPU records any size, unpadded."""
-        if self.settings.kernels != "gpu":
+        if self.settings.kernels != "gpu" or self.settings.sp > 1:
             return []
         most = self.step_sequences
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most, 64)]
@@ -80,7 +89,38 @@ class Plan:
             raise StartupError("--transport nccl needs GPUs; use --transport auto, gloo or grpc")
 
     def longest_context(self, blocks: int) -> int:
-        return min(self.shape.max_positions, (blocks - 1) * self.settings.block_size)
+        longest = min(self.shape.max_positions, (blocks - 1) * self.settings.block_size)
+        return min(longest, self.step_tokens) if self.shape.bidirectional else longest
+
+    def check_role(self, role: str) -> None:
+        if role == "prefill" and self.shape.bidirectional:
+            raise StartupError(NO_PREFILL_POOL)
+
+
+def _with_diffusion(plan: Plan) -> Plan:
+    """Pages and steps hold whole blocks, and a bidirectional model's step a whole canvas."""
+    shape, settings, step_tokens = plan.shape, plan.settings, plan.step_tokens
+    if not shape.diffusion:
+        for name in "diffusion_block_length", "diffusion_smoothing":
+            if getattr(settings, name):
+                raise StartupError(f"{flag(name)} needs a diffusion model; drop it")
+        return plan
+    block = settings.diffusion_block_length or shape.diffusion.block
+    diffusion = replace(shape.diffusion, block=block, smoothing=settings.diffusion_smoothing)
+    if settings.max_num_batched_tokens is None:
+        step_tokens = max(step_tokens, block, shape.max_positions * shape.bidirectional)
+    if step_tokens < block:
+        raise StartupError(
+            f"--max-num-batched-tokens {step_tokens} holds no diffusion block; use {block} or more"
+        )
+    if not shape.bidirectional and (short := -settings.block_size % block):
+        if settings.block_size != EngineSettings.block_size:
+            raise StartupError(
+                f"--block-size {settings.block_size} is not a multiple of the diffusion block, "
+                f"{block} tokens; use {settings.block_size + short}"
+            )
+        settings = replace(settings, block_size=settings.block_size + short)
+    return Plan(replace(shape, diffusion=diffusion), settings, step_tokens, plan.links)
 
 
 @dataclass(frozen=True)
@@ -112,15 +152,18 @@ def budget(plan: Plan, rank: int, available: int) -> Budget:
     row = 6 * shape.hidden_size + 3 * len(shard.mlp) + 4 * len(shard.heads) * shape.head_size
     if shape.mixture:
         row += shape.mixture.active * (2 * shape.hidden_size + 3 * len(shard.expert_mlp))
+        row += 3 * len(shard.shared_mlp)
     working = 2 * plan.step_tokens * row * (item if on_gpu else 4)  # doubled, for fragmentation
     logit_rows = sum(plan.graph_sizes) + 3 * plan.step_sequences  # each graph keeps its own
+    if shape.diffusion:  # a row for each place, and float32 copies for credit and smoothing
+        logit_rows = (logit_rows + 2 * on_gpu * plan.step_sequences) * shape.diffusion.block
     working += shard.last * logit_rows * shape.vocab_size * (item if on_gpu else 4)
     working += shape.max_positions * shape.head_size * 4
     if on_gpu and settings.deterministic:
         working += plan.step_sequences * len(shard.heads) * _STRANDS * (shape.head_size + 2) * 4
         working += (settings.tp > 1) * settings.tp * plan.step_tokens * shape.hidden_size * item
     working += plan.links * STAGING_BYTES[settings.device]
-    communicators = plan.links + (settings.tp > 1) + 2 * (settings.pp > 1)
+    communicators = plan.links + (settings.tp > 1) + 2 * (settings.pp > 1) + (settings.sp > 1)
     working += _CUDA_BYTES + communicators * _COMMUNICATOR_BYTES if on_gpu else _PROCESS_BYTES
 
     token = 2 * len(shard.layers) * len(shard.kv_heads) * shape.head_size * item

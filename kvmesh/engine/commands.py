@@ -27,6 +27,8 @@ class Step(_Message, frozen=True):
     exports: tuple[tuple[int, int, int], ...] = ()  # key, start and end of KV to send
     adjustments: Arrays | None = None  # for samples with biases, penalties or masks
     scoring: Arrays | None = None  # rows whose next token is known, and wants its logprob
+    drafts: Arrays | None = None  # a diffusion step's inputs to its decoders
+    replayed: bool = False  # a diffusion step that has a capture
 
 
 class BeginFill(_Message, frozen=True):
@@ -46,6 +48,7 @@ class Samples(Struct, frozen=True, array_like=True):
     top_ids: list[list[int]]  # one list for each of the step's top_rows
     top_logprobs: list[list[float]]
     scores: "list[Samples]" = []  # for the step's `scoring`, in slices; tops for all rows or none
+    drafted: dict[str, bytes] = {}  # the arrays that a diffusion step's decoders made
 
 
 class StepDone(_Message, frozen=True):

@@ -31,6 +31,7 @@ from kvmesh.scheduler.scheduler import Scheduler
 from kvmesh.scheduler.sequence import Chunk, Sequence
 
 MAX_WAITING = 4096
+NOT_FINITE = "the model's logits were not finite; try --dtype float32"
 _RATED_TOKENS = 16  # in a step whose time says something about the rate of prefill
 
 
@@ -65,7 +66,7 @@ class Load(NamedTuple):
 
 
 @dataclass
-class _StepInFlight:
+class StepInFlight:
     step: Step
     chunks: list[Chunk]
     sent: float = field(default_factory=time.monotonic)
@@ -106,7 +107,7 @@ class Engine:
         self._guides = Guides(self._inbox.put, self._fail)
         self._destinations: dict[int, Destination] = {}
         self._fills: dict[int, _OpenFill] = {}
-        self._steps: deque[_StepInFlight] = deque()
+        self._steps: deque[StepInFlight] = deque()
         self._beginning = 0
         self._number = 0
         self._committed = 0.0  # when the last step was
@@ -123,7 +124,7 @@ class Engine:
         """With `fill`, its prompt's KV is to be received, or sent `to` another replica."""
         if self._inbox.qsize() + self.load.waiting >= MAX_WAITING and not request.output:
             raise Overloaded(f"{MAX_WAITING} requests are waiting for this worker; retry later")
-        sequence = Sequence(key, request, fill)
+        sequence = self._sequence(key, request, fill)
         self._inbox.put(partial(self._add, sequence, to))
         if sequence.paused:
             self._guides.start(sequence, request)
@@ -159,7 +160,7 @@ class Engine:
             publish(events)
         if chunks:
             self._number += 1
-            self._steps.append(_StepInFlight(self._packer.pack(self._number, chunks), chunks))
+            self._steps.append(StepInFlight(self._packer.pack(self._number, chunks), chunks))
             self._ranks.send(self._steps[-1].step)
         elif not events and not preempted:
             try:
@@ -167,6 +168,9 @@ class Engine:
             except queue.Empty:
                 return
             news()
+
+    def _sequence(self, key: int, request: Request, fill: bool) -> Sequence:
+        return Sequence(key, request, fill)
 
     def _take_stock(self, chunks: list[Chunk]) -> None:
         scheduler, pages = self._scheduler, self._scheduler.pages
@@ -248,7 +252,7 @@ class Engine:
         if fill.sequence.done:
             self._sequences.pop(result.key, None)
 
-    def _commit(self, flight: _StepInFlight) -> None:
+    def _commit(self, flight: StepInFlight) -> None:
         samples = flight.samples
         tokens = iter(read_tokens(samples, flight.step.top_rows) if samples else ())
         if samples and samples.scores:
@@ -264,6 +268,9 @@ class Engine:
                 self._scheduler.commit(chunk, None)
             else:
                 generated += self._on_token(chunk, trimmed(token, sequence))
+        self._count(flight, prompt_tokens, generated)
+
+    def _count(self, flight: StepInFlight, prompt_tokens: int, generated: int) -> None:
         self._metrics.prompt_tokens.inc(prompt_tokens)
         self._metrics.generated_tokens.inc(generated)
         now = time.monotonic()
@@ -277,8 +284,7 @@ class Engine:
         sequence = chunk.sequence
         scores = take_scores(sequence) if sequence.score_end else ()
         if math.isnan(token.logprob) or (scores and any(math.isnan(s.logprob) for s in scores)):
-            error = RequestError("the model's logits were not finite; try --dtype float32")
-            self._fail(sequence, error)
+            self._fail(sequence, RequestError(NOT_FINITE))
             self._scheduler.commit(chunk, None)
             return False
         reason = self._scheduler.commit(chunk, token.id)

@@ -34,6 +34,14 @@ def sections(rows: int, sequences: int, samples: int) -> dict[str, slice]:
     return {**found, "tables": slice(start, None)}
 
 
+def joined_inputs(shape: StepShape, inputs: dict) -> bytes:
+    layout = sections(shape.rows, shape.sequences, shape.samples)
+    packed = np.zeros(layout["tables"].start + len(inputs["tables"]), np.int32)
+    for name, section in layout.items():
+        packed[section] = inputs[name]
+    return packed.tobytes()
+
+
 class Packer:
     """`graph_sizes` are the batch sizes that have graphs; decode steps are padded up to one."""
 
@@ -72,18 +80,15 @@ class Packer:
         adjusted = [c for c in chunks if c.end < c.sequence.adjusted_end and c.samples]
         for chunk in adjusted:  # it is sampled again, so the cheapest way will do here
             sampling[self._sampled[chunk.sequence.key]] = _GREEDY
-        inputs |= _sampling_inputs(sampling, lengths[samples_mask])
+        inputs |= sampling_inputs(sampling, lengths[samples_mask])
 
         decodes = int(np.cumprod(counts == 1).sum())
         longest = int(counts[decodes:].max(initial=0))
-        layout = sections(len(tokens), len(counts), len(sampling))
-        packed = np.zeros(layout["tables"].start + len(inputs["tables"]), np.int32)
-        for name, section in layout.items():
-            packed[section] = inputs[name]
+        shape = StepShape(len(tokens), len(counts), len(sampling), decodes, longest)
         return Step(
             number,
-            StepShape(len(tokens), len(counts), len(sampling), decodes, longest),
-            packed.tobytes(),
+            shape,
+            joined_inputs(shape, inputs),
             fed=min(tokens) < 0,
             top_rows=top_rows,
             exports=tuple((s.key, start, end) for s, start, end, _ in chunks if s.fill),
@@ -104,7 +109,7 @@ class Packer:
         for sequence, _, end, _ in chunks:
             if sequence.tally:
                 sequence.tally.advance(sequence.tokens, end - 1)
-        filters = _sampling_inputs(sampling, np.array([chunk.end for chunk in chunks]))
+        filters = sampling_inputs(sampling, np.array([chunk.end for chunk in chunks]))
         return Arrays.join(
             rows=_words([self._sampled[sequence.key] for sequence in sequences]),
             **{name: _words(values) for name, values in filters.items()},
@@ -170,18 +175,24 @@ def _penalties(params: SamplingParams) -> tuple[float, float, float]:
     return repetition, params.frequency_penalty, params.presence_penalty
 
 
-def _sampling_inputs(sampling: list[SamplingParams], positions: np.ndarray) -> dict:
+def sampling_inputs(sampling: list[SamplingParams], positions: np.ndarray) -> dict:
+    """With [requests, samples] positions, each request has that many samples."""
+
     def bits(values: list[float]) -> np.ndarray:
         return np.minimum(values, 1e30).astype(np.float32).view(np.int32)
 
     seeds = np.array([params.seed for params in sampling], np.int64).view(np.uint64)
-    return {
+    inputs = {
         "temperature": bits([p.temperature * (p.temperature >= GREEDY_BELOW) for p in sampling]),
         "top_k": np.maximum([params.top_k for params in sampling], 0),
         "top_p": bits([max(params.top_p, 1e-30) for params in sampling]),
         "min_p": bits([params.min_p for params in sampling]),
-        "keys": _mix(_mix(seeds) + positions.astype(np.uint64)).view(np.int32),
     }
+    if positions.ndim > 1:
+        inputs = {name: values.repeat(positions.shape[1]) for name, values in inputs.items()}
+        seeds = seeds[:, None]
+    inputs["keys"] = _mix(_mix(seeds) + positions.astype(np.uint64)).ravel().view(np.int32)
+    return inputs
 
 
 def _mix(x: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from kvmesh.request import MAX_TOP_LOGPROBS
 
 
 @dataclass(frozen=True)
-class _Result:
+class Result:
     stream: Stream | None = None  # of any stage but the last
     logits: Tensor | None = None
     sampled: Sampled | None = None
@@ -69,8 +69,8 @@ class Runner:
         size += sequences * -(-plan.longest_context(blocks) // block_size)
         self._inputs = torch.zeros(size, dtype=torch.int32, device=ops.device)
         self._hidden = ops.empty(0 if shard.first else plan.step_tokens, shape.hidden_size).zero_()
-        self._captured: dict[StepShape, Callable[[], _Result]] = {}
-        self._previous = _Result()
+        self._captured: dict[StepShape, Callable[[], Result]] = {}
+        self._previous = Result()
         self._score_rows = max(8, sequences // 8 * 4)  # in fours, to keep each slice aligned
 
     def launch(self, step: Step, on_kv: Callable[[int], None]) -> Pending:
@@ -84,9 +84,7 @@ class Runner:
         else:
             result = self.ops.run(partial(self.compute, shape, on_kv, bool(step.scoring)))
         self._previous = result
-        if self._pipeline and result.stream:
-            x, residual = result.stream
-            self._pipeline.send(x.clone() if residual is None else x + residual)
+        self._pass_on(result)
         results, scores = [], []
         if result.logits is not None and result.sampled:
             if step.adjustments:  # on every rank, since each feeds its own next step
@@ -105,26 +103,31 @@ class Runner:
         self.ops.gather(self.cache, slots, staged)
         self.ops.scatter(self.cache, slots, staged)
 
-    def capture(self, shape: StepShape) -> Callable[[], _Result]:
+    def capture(self, shape: StepShape) -> Callable[[], Result]:
         if shape not in self._captured:
             self._captured[shape] = self.ops.capture(partial(self.compute, shape, None))
         return self._captured[shape]
 
     def compute(
         self, shape: StepShape, on_kv: Callable[[int], None] | None, scoring: bool = False
-    ) -> _Result:
+    ) -> Result:
         """All that a capture holds: from the input buffer to sampled tokens."""
         decoder = self._decoder
         batch, sample_rows, sampling = unpack(self._inputs, shape)
         x = decoder.embed(batch) if decoder.shard.first else self._hidden[: shape.rows]
         stream = decoder.run_layers(x, batch, self.cache, on_kv)
         if not decoder.shard.last:
-            return _Result(stream)
+            return Result(stream)
         if not shape.samples:
-            return _Result(finished=decoder.finish(stream) if scoring else None)
+            return Result(finished=decoder.finish(stream) if scoring else None)
         x = decoder.finish(stream)
         logits = decoder.logits(x, sample_rows)
-        return _Result(None, logits, self.ops.sample(logits, sampling), x if scoring else None)
+        return Result(None, logits, self.ops.sample(logits, sampling), x if scoring else None)
+
+    def _pass_on(self, result: Result) -> None:
+        if self._pipeline and result.stream:
+            x, residual = result.stream
+            self._pipeline.send(x.clone() if residual is None else x + residual)
 
     def _load(self, step: Step) -> None:
         inputs = self._on_host(bytearray(step.inputs))
@@ -139,7 +142,7 @@ class Runner:
         batch, sample_rows, _ = unpack(self._inputs, step.shape)
         inputs = self._upload(adjustments)
         adjusted = adjust(logits, batch.tokens.index_select(0, sample_rows), inputs)
-        rows, (tokens, _, left) = inputs["rows"], self.ops.sample(adjusted, _sampling(inputs))
+        rows, (tokens, _, left) = inputs["rows"], self.ops.sample(adjusted, sampling_of(inputs))
         logprobs = logits[rows, tokens] - sampled.normalizers[rows]
         sampled.tokens[rows] = tokens
         sampled.logprobs[rows] = logprobs.masked_fill_(~left.isfinite(), torch.nan)
@@ -158,10 +161,10 @@ class Runner:
         # The sampler's own sum, so that a token scores the bits that it was generated with.
         zeros = rows.new_zeros(len(rows))
         greedy = dict.fromkeys(("temperature", "top_k", "top_p", "min_p"), zeros)
-        sampled = self.ops.sample(logits, _sampling({**greedy, "keys": zeros.repeat(2)}))
+        sampled = self.ops.sample(logits, sampling_of({**greedy, "keys": zeros.repeat(2)}))
         logprobs = logits.gather(1, tokens.long()[:, None])[:, 0] - sampled.normalizers
         top = _top(logits, sampled.normalizers) if tops else []
-        return _download([tokens, logprobs, sampled.normalizers, *top])
+        return download([tokens, logprobs, sampled.normalizers, *top])
 
     def _report(self, step: Step, logits: Tensor, sampled: Sampled) -> list[Tensor]:
         tensors = list(sampled)
@@ -169,7 +172,7 @@ class Runner:
             rows = self._on_host(np.array(step.top_rows, np.int32))
             rows = rows.to(self.ops.device, non_blocking=True)
             tensors += _top(logits.index_select(0, rows), sampled.normalizers.index_select(0, rows))
-        return _download(tensors)
+        return download(tensors)
 
     def _upload(self, arrays: Arrays) -> dict[str, Tensor]:
         words = self._on_host(bytearray(arrays.data)).to(self.ops.device, non_blocking=True)
@@ -186,12 +189,12 @@ def unpack(inputs: Tensor, shape: StepShape) -> tuple[Batch, Tensor, Sampling]:
     layout = sections(shape.rows, shape.sequences, shape.samples)
     views = {name: inputs[section] for name, section in layout.items()}
     sample_rows = views.pop("sample_rows")
-    sampling = _sampling({name: views.pop(name) for name in Sampling.__annotations__})
+    sampling = sampling_of({name: views.pop(name) for name in Sampling.__annotations__})
     batch = Batch(**views, decodes=shape.decodes, longest_chunk=shape.longest_chunk)
     return batch, sample_rows, sampling
 
 
-def _sampling(words: dict[str, Tensor]) -> Sampling:
+def sampling_of(words: dict[str, Tensor]) -> Sampling:
     floats = {name: words[name].view(torch.float32) for name in ("temperature", "top_p", "min_p")}
     return Sampling(top_k=words["top_k"], keys=words["keys"].view(-1, 2), **floats)
 
@@ -202,5 +205,5 @@ def _top(logits: Tensor, normalizers: Tensor) -> list[Tensor]:
     return [ids, values - normalizers[:, None]]
 
 
-def _download(tensors: list[Tensor]) -> list[Tensor]:
+def download(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]

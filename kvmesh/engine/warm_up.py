@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from kvmesh.engine.budget import Plan
 from kvmesh.engine.commands import Step
+from kvmesh.engine.diffusion import packing as diffusion
 from kvmesh.engine.packing import Packer
 from kvmesh.request import Request, SamplingParams
 from kvmesh.scheduler.sequence import Chunk, Sequence
@@ -19,6 +20,8 @@ def warm_up_steps(plan: Plan, blocks: int) -> list[Step]:
 
     The largest goes first, so that the smaller graphs fit in the memory that it took.
     """
+    if plan.shape.diffusion:
+        return diffusion.warm_up_steps(plan, plan.shape.diffusion, blocks)
     block_size = plan.settings.block_size
     prompt = min(plan.step_tokens - 1, plan.longest_context(blocks))
     if plan.settings.device == "cpu":

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from kvmesh.kernels.ops import Batch, Ops
 from kvmesh.logs import with_progress
-from kvmesh.models.layer import Layer, Sparse
+from kvmesh.models.layer import Dense, Layer, Sparse
 from kvmesh.models.parallel import TensorGroup
 from kvmesh.models.positions import alibi_slopes, angle_table
 from kvmesh.models.weights import Weights
@@ -32,7 +33,8 @@ class Decoder:
             self._load_head(weights)
         self._angles = slopes = None
         if shape.rotary:
-            self._angles = angle_table(shape.rotary, shape.max_positions).to(ops.device)
+            positions = shape.max_positions + shape.causal_block  # the last block runs whole
+            self._angles = angle_table(shape.rotary, positions).to(ops.device)
         if shape.alibi:
             slopes = alibi_slopes(shape.heads)[list(shard.heads)].to(ops.device)
         indices = with_progress(shard.layers, "loading weights")
@@ -44,7 +46,7 @@ class Decoder:
         if self._projected:
             x = ops.linear(x, self._project_in)
         if shape.position_rows:
-            x = self._joined(
+            x = self.joined(
                 (x, ops.embed(self._positions, batch.positions, -shape.position_offset))
             )
         return ops.norm(x, None, self._embedding_norm)[0] if shape.embedding_norm else x
@@ -65,22 +67,34 @@ class Decoder:
         """What the head reads. The stream may be overwritten."""
         if self.shape.final_norm:
             return self.ops.norm(*stream, self._final_norm)[0]
-        return self._joined(stream)
+        return self.joined(stream)
 
-    def logits(self, x: Tensor, rows: Tensor) -> Tensor:
+    def logits(self, x: Tensor, rows: Tensor | None) -> Tensor:
         ops = self.ops
-        x = ops.take(x, rows)
+        x = x if rows is None else ops.take(x, rows)
         if self._projected:
             x = ops.linear(x, self._project_out)
         own = ops.linear(x, self._head, self._head_bias)
         return self._group.join_columns(own)[:, : self.shape.vocab_size]
+
+    def expected_embedding(self, probabilities: Tensor) -> Tensor:
+        """For smoothing, on the last stage."""
+        own = probabilities[:, self.shard.vocab.start : self.shard.vocab.stop]
+        own = own.to(self.ops.activation_dtype).contiguous()
+        return self._group.sum(self.ops.linear(own, self._transposed_embedding))
+
+    def joined(self, stream: Stream) -> Tensor:
+        x, residual = stream
+        if residual is None:
+            return x
+        return self.ops.add_residual("post_norm", x, residual, None, (None, None), 1)
 
     def _sequential(self, layer: Layer, stream: Stream, attend: Attend) -> Stream:
         ops, group, (attention_bias, mlp_bias) = self.ops, self._group, layer.biases
         x, residual = ops.norm(*stream, layer.attention_norm)
         attention = group.sum(attend(x))
         x, residual = ops.norm(attention, residual, layer.mlp_norm, attention_bias)
-        x = self._mlp(layer, x)
+        x = self._mlp(layer.mlp, x)
         if attention_bias is None and mlp_bias is None:
             return group.sum(x), residual  # the next norm adds them, with no pass of its own
         unjoined = None if attention_bias is None else attention
@@ -94,15 +108,15 @@ class Decoder:
         attention = attend(x)
         if not self.shape.shared_norm:
             x, _ = ops.norm(residual, None, layer.mlp_norm)
-        x = self._mlp(layer, x)
+        x = self._mlp(layer.mlp, x)
         x = ops.add_residual("parallel", x, residual, attention, layer.biases, group.size)
         return group.sum(x), None
 
     def _post_norm(self, layer: Layer, stream: Stream, attend: Attend) -> Stream:
         ops, group, (attention_bias, mlp_bias) = self.ops, self._group, layer.biases
-        x = self._joined(stream)
+        x = self.joined(stream)
         residual, _ = ops.norm(group.sum(attend(x)), x, layer.attention_norm, attention_bias)
-        x = self._mlp(layer, residual)
+        x = self._mlp(layer.mlp, residual)
         x = ops.add_residual("post_norm", x, residual, None, (None, mlp_bias), group.size)
         return ops.norm(group.sum(x), None, layer.mlp_norm)[0], None
 
@@ -122,18 +136,13 @@ class Decoder:
             ops.defer(written)
         return ops.linear(ops.attend(q, pages, batch, layer.attention), layer.attention_out)
 
-    def _mlp(self, layer: Layer, x: Tensor) -> Tensor:
-        ops, shape, mlp = self.ops, self.shape, layer.mlp
+    def _mlp(self, mlp: Dense | Sparse, x: Tensor) -> Tensor:
+        ops, shape = self.ops, self.shape
         if isinstance(mlp, Sparse):
-            return ops.mix_experts(x, ops.linear(x, mlp.router), mlp.experts)
+            mixed = ops.mix_experts(x, ops.linear(x, mlp.router), mlp.experts)
+            return self.joined((mixed, self._mlp(mlp.shared, x) if mlp.shared else None))
         x = ops.activate(ops.linear(x, *mlp.inner), shape.activation, shape.gated)
         return ops.linear(x, mlp.out)
-
-    def _joined(self, stream: Stream) -> Tensor:
-        x, residual = stream
-        if residual is None:
-            return x
-        return self.ops.add_residual("post_norm", x, residual, None, (None, None), 1)
 
     def _load_embedding(self, weights: Weights) -> None:
         self._embedding = weights.table("embedding")
@@ -151,3 +160,8 @@ class Decoder:
             self._project_out = weights.matrix("project_out", "embedding", "hidden")
         if self.shape.final_norm:
             self._final_norm = weights.norm("final_norm")
+        if diffusion := self.shape.diffusion:
+            banned = torch.tensor(self.shard.vocab) == diffusion.mask_token
+            self._head_bias = self.ops.vector(torch.where(banned, -torch.inf, 0))
+            if diffusion.smoothing:
+                self._transposed_embedding = weights.transposed_embedding()

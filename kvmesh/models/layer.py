@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from kvmesh.kernels.ops import Attention, Experts, Matrix, Norm
+from kvmesh.kernels.ops import WHOLE_SEQUENCE, Attention, Experts, Grouping, Matrix, Norm
 from kvmesh.models.weights import Weights
-from kvmesh.shapes import ModelShape
+from kvmesh.shapes import Mixture, ModelShape
 
 
 class Linear(NamedTuple):
@@ -23,6 +23,27 @@ class Dense(NamedTuple):
 class Sparse(NamedTuple):
     router: Matrix
     experts: Experts
+    shared: Dense | None
+
+    @classmethod
+    def load(cls, weights: Weights, mixture: Mixture, index: int) -> "Sparse":
+        grouping = shared = None
+        if mixture.groups:
+            bias = weights.floats("router", "experts", index, "expert_bias")
+            grouping = Grouping(bias, mixture.groups, mixture.kept_groups, mixture.scale)
+        if mixture.shared_size:
+            shared = Dense(
+                Linear(weights.matrix("shared_in", "shared_mlp shared_mlp", "hidden", index)),
+                weights.matrix("shared_out", "hidden", "shared_mlp", index),
+            )
+        experts = Experts(
+            weights.experts("experts_in", "expert_mlp expert_mlp", "hidden", index),
+            weights.experts("experts_out", "hidden", "expert_mlp", index),
+            mixture.active,
+            mixture.renormalise,
+            grouping,
+        )
+        return cls(weights.matrix("router", "experts", "hidden", index), experts, shared)
 
 
 @dataclass(frozen=True)
@@ -46,13 +67,7 @@ class Layer:
 
         mlp: Dense | Sparse
         if mixture := shape.mixture_of(index):
-            experts = Experts(
-                weights.experts("experts_in", "expert_mlp expert_mlp", "hidden", index),
-                weights.experts("experts_out", "hidden", "expert_mlp", index),
-                mixture.active,
-                mixture.renormalise,
-            )
-            mlp = Sparse(weights.matrix("router", "experts", "hidden", index), experts)
+            mlp = Sparse.load(weights, mixture, index)
         else:
             inner = "mlp mlp" if shape.gated else "mlp"
             mlp = Dense(
@@ -69,6 +84,8 @@ class Layer:
                 weights.norm("k_norm", index, "head"),
             )
         attention_norm = weights.norm("attention_norm", index)
+        window = shape.windows[index] if shape.windows else 0
+        block = WHOLE_SEQUENCE if shape.bidirectional else shape.causal_block or 1
         return cls(
             attention_norm,
             Linear(
@@ -76,7 +93,7 @@ class Layer:
                 bias("qkv", "q k v", shape.qkv_bias),
             ),
             head_norms,
-            Attention(shape.head_size**-0.5, shape.windows[index] if shape.windows else 0, slopes),
+            Attention(shape.head_size**-0.5, window, slopes, block),
             weights.matrix("attention_out", "hidden", "q", index),
             attention_norm if shape.shared_norm else weights.norm("mlp_norm", index),
             mlp,

@@ -31,31 +31,35 @@ class TensorGroup:
         if self._group is None:
             return x
         out = self._ops.empty(x.shape[0], self._group.size() * x.shape[1])
-        self._ops.defer(lambda x, out: torch.cat(self._gather(x).unbind(), 1, out=out), x, out)
+        self._ops.defer(
+            lambda x, out: torch.cat(gather(self._group, x).unbind(), 1, out=out), x, out
+        )
         return out
 
     def _sum_in_place(self, x: Tensor) -> None:
         if not (x.is_cpu or self._deterministic):
             self._group.allreduce([x]).wait()
             return
-        first, second, *others = self._gather(x)
+        first, second, *others = gather(self._group, x)
         torch.add(first, second, out=x)
         for part in others:
             x += part
 
-    def _gather(self, x: Tensor) -> Tensor:
-        parts = x.new_empty(self._group.size(), *x.shape)
-        if not x.is_cpu:
-            self._group._allgather_base(parts, x.contiguous()).wait()
-            return parts
-        # Gloo's collectives hop to a thread of their own and go round a ring; this is quicker.
-        own = parts[self._group.rank()].copy_(x)
-        peers = [rank for rank in range(len(parts)) if rank != self._group.rank()]
-        works = [self._group.recv([parts[peer]], peer, 0) for peer in peers]
-        works += [self._group.send([own], peer, 0) for peer in peers]
-        for work in works:
-            work.wait()
+
+def gather(group: Any, x: Tensor) -> Tensor:
+    """Every rank's x, stacked."""
+    parts = x.new_empty(group.size(), *x.shape)
+    if not x.is_cpu:
+        group._allgather_base(parts, x.contiguous()).wait()
         return parts
+    # Gloo's collectives hop to a thread of their own and go round a ring; this is quicker.
+    own = parts[group.rank()].copy_(x)
+    peers = [rank for rank in range(len(parts)) if rank != group.rank()]
+    works = [group.recv([parts[peer]], peer, 0) for peer in peers]
+    works += [group.send([own], peer, 0) for peer in peers]
+    for work in works:
+        work.wait()
+    return parts
 
 
 class Pipeline:

@@ -52,11 +52,15 @@ class Weights:
         return Norm(self.vector(role, axis, layer, "weight"), self._shape.norm_eps, bias, centred)
 
     def vector(self, role: str, outputs: str, layer: int = 0, kind: str = "bias") -> Tensor:
+        return self._ops.vector(self.floats(role, outputs, layer, kind))
+
+    def floats(self, role: str, outputs: str, layer: int, kind: str) -> Tensor:
+        """A vector in float32, whatever the activations' type."""
         chunks = self._read(self._parts(self._names(role, kind, layer), outputs))
         values = torch.cat(
             [*(chunk[:, 0] for chunk in chunks), torch.empty(0, device=self._ops.device)]
         )
-        return self._ops.vector(F.pad(values, (0, self._held(outputs) - len(values))))
+        return F.pad(values, (0, self._held(outputs) - len(values)))
 
     def matrix(self, role: str, outputs: str, inputs: str, layer: int = 0) -> Matrix:
         return self._load(
@@ -78,6 +82,15 @@ class Weights:
         if name not in self._tables:
             self._tables[name] = self._load([self._parts([name], "vocab", "embedding")], "vocab")
         return self._tables[name]
+
+    def transposed_embedding(self) -> Matrix:
+        """A second copy, from the vocabulary to the hidden size. It adds to no checksum."""
+        [name], (size, held) = self._names("embedding", "weight"), self._axes["vocab"]
+        width, checksums = self._shape.embedding_size, self.checksums.copy()
+        columns = range(held.start, min(held.stop, size))
+        part = _Part(name, (width, size), torch.arange(width), columns, transposed=True)
+        matrix, self.checksums = self._load([[part]], "embedding"), checksums
+        return matrix
 
     def unused(self, checksums: Iterable[str]) -> list[str]:
         """Stored tensors that no rank has read, given the keys of every rank's checksums."""
@@ -192,5 +205,6 @@ def _axes(shape: ModelShape, shard: Shard) -> dict[str, tuple[int, range]]:
         "v": kv,
         "mlp": (shape.mlp_size, shard.mlp),
         "expert_mlp": (mixture.mlp_size if mixture else 0, shard.expert_mlp),
+        "shared_mlp": (mixture.shared_size if mixture else 0, shard.shared_mlp),
         "vocab": (shape.vocab_size, shard.vocab),
     }

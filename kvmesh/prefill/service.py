@@ -28,7 +28,8 @@ async def prefill(
 ) -> AsyncGenerator[PrefillResponse, None]:
     if call.fingerprint != handle.identity.fingerprint:
         raise InvalidRequest(
-            "the workers differ in version, model, weights, --dtype or --block-size"
+            "the workers differ in version, model, weights, --dtype or --block-size, or in a "
+            "--diffusion flag"
         )
     news: asyncio.Queue[Event] = asyncio.Queue(3)  # it begins, is computed and ends, once each
     request = Request(call.request_id, list(call.tokens), None, call.cache_salt)

@@ -7,13 +7,15 @@ import grpc
 from kvmesh.errors import InvalidRequest
 from kvmesh.router.pools import Pools
 from kvmesh.serving import errors_as_status
+from kvmesh.shapes import NO_PREFILL_POOL
 from kvmesh.v1 import admin_pb2 as pb
 
 Context = grpc.aio.ServicerContext
 
 
 class AdminFront:
-    def __init__(self, pools: Pools, drain_router: Callable[[], None]) -> None:
+    def __init__(self, pools: Pools, drain_router: Callable[[], None], prefills: bool) -> None:
+        self._prefills = prefills
         self._pools = pools
         self._drain_router = drain_router
 
@@ -27,6 +29,8 @@ class AdminFront:
         async with errors_as_status(context):
             if request.role not in (pb.ROLE_PREFILL, pb.ROLE_DECODE):
                 raise InvalidRequest("role must be ROLE_PREFILL or ROLE_DECODE")
+            if request.role == pb.ROLE_PREFILL and not self._prefills:
+                raise InvalidRequest(NO_PREFILL_POOL)
             worker = self._pools.find(request.worker)
             decoding = [c.address for c in self._pools.candidates() if c.role == "decode"]
             if request.role == pb.ROLE_PREFILL and decoding == [worker.address]:

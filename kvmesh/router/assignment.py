@@ -20,7 +20,7 @@ class Assigner:
         self._settings = settings
         self._turns = itertools.count()
         # The last prompt and salt, and its names by block size: a request's choices share them.
-        self._named: tuple[list[int], str, dict[int, list[bytes]]] = [], "", {}
+        self._named: tuple[list[int], str, dict[tuple[str, int], list[bytes]]] = [], "", {}
 
     async def assign(
         self, request: Request, sampling: SamplingParams, trail: Trail
@@ -65,10 +65,10 @@ class Assigner:
         if tokens is not self._named[0] or salt != self._named[1]:
             self._named = tokens, salt, {}
         names, cached = self._named[2], dict[str, int]()
-        for size in self._pools.block_sizes:
-            if size not in names:
-                names[size] = block_names(root_name(self._pools.digest, salt), tokens, size)
-            cached |= self._pools.index.match(names[size], size)
+        for digest, size in self._pools.namings:
+            if (digest, size) not in names:
+                names[digest, size] = block_names(root_name(digest, salt), tokens, size)
+            cached |= self._pools.index.match(names[digest, size], size)
         return cached
 
     def _in_turn(self, workers: list[Candidate], demand: Demand) -> list[Candidate]:

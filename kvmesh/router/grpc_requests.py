@@ -84,6 +84,7 @@ def generate_ask(request: pb.GenerateRequest) -> Ask:
         ignore_eos=request.ignore_eos,
         echo=request.echo,
         structure=structure,
+        diffusion=_given(request.diffusion) if "diffusion" in given else None,
         cache_salt=request.cache_salt,
     )
 

@@ -112,7 +112,12 @@ class _Router:
         self._grpc = GrpcServer(services, [GrpcRecords(metrics), GrpcGate(gate, metrics)], shared)
         self._grpc.listen(host, settings.grpc_port, "--grpc-port", tls)
         GrpcFront(generator).add_to(self._grpc.server)
-        admin = AdminFront(self._pools, siblings.drain_all if siblings else self._lifetime.drain)
+        diffusion = generator.model.diffusion
+        admin = AdminFront(
+            self._pools,
+            siblings.drain_all if siblings else self._lifetime.drain,
+            prefills=not (diffusion and diffusion.bidirectional),
+        )
         add_AdminServicer_to_server(admin, self._grpc.server)
         config = uvicorn.Config(
             HttpRecords(HttpGate(create_app(generator, siblings), gate, metrics), metrics),

@@ -71,6 +71,7 @@ class Member:
             link_rates=rates,
             seats=beat.max_running,
             arithmetic=beat.arithmetic,
+            causal_block=beat.causal_block,
         )
 
     def outdate(self) -> None:

@@ -53,6 +53,12 @@ class _StreamOptions(_Strict):
     include_obfuscation: bool = False  # padding, which is never sent
 
 
+class _Diffusion(_Strict):
+    decoder: str | None = None
+    threshold: float | None = None
+    cache: str | None = None
+
+
 class _Schema(_Strict):
     schema: Json | None = None
     name: str | None = None
@@ -103,6 +109,7 @@ class Body(_Strict):
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    diffusion: _Diffusion | None = None
     cache_salt: str = ""
     request_id: str = ""
     stream: bool = False
@@ -140,6 +147,7 @@ class Body(_Strict):
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             structure=self._structure(),
+            diffusion=msgspec.structs.asdict(self.diffusion) if self.diffusion else None,
             cache_salt=self.cache_salt,
             **own,
         )

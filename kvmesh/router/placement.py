@@ -26,6 +26,11 @@ class Candidate:
     link_rates: Mapping[str, float] = field(default_factory=dict)  # the same, by sender's id
     seats: int = 256  # requests that it runs at once
     arithmetic: str = ""  # workers with the same non-empty value compute the same bits
+    causal_block: int = 0  # of a block-causal diffusion model
+
+    def movable(self, length: int) -> int:
+        """How much of a prompt can be handed off: all but its last token, or its whole blocks."""
+        return length - (length % self.causal_block if self.causal_block else 1)
 
 
 @dataclass(frozen=True)
@@ -46,8 +51,9 @@ def place(workers: Sequence[Candidate], demand: Demand, remote_min_tokens: int) 
     decode = _choose_decode(workers, demand)
     if decode is None:
         return None
-    missing = demand.prompt_length - demand.cached.get(decode.address, 0)
-    if missing < max(2, remote_min_tokens):  # the last token never moves
+    held = demand.cached.get(decode.address, 0)
+    missing = demand.prompt_length - held
+    if missing < remote_min_tokens or decode.movable(demand.prompt_length) <= held:
         return Placement(decode.address)
     prefill, remote = _choose_prefill(workers, demand, decode, missing)
     if prefill is None:
@@ -101,7 +107,7 @@ def _choose_prefill(
         if (
             worker.role == "prefill"
             and worker.fingerprint == fingerprint
-            and worker.max_length >= length - 1
+            and worker.max_length >= decode.movable(length)
             and worker.load < worker.seats + demand.max_queue
         ):
             # It must compute every earlier token that it lacks, however few it sends.

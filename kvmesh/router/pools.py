@@ -6,6 +6,7 @@ import time
 from collections import deque
 
 from kvmesh.access import Membership
+from kvmesh.blocks import cache_digest
 from kvmesh.errors import InvalidRequest, Unavailable
 from kvmesh.logs import log
 from kvmesh.router.connection import Connection
@@ -30,6 +31,7 @@ class Pools:
         self.index = BlockIndex()
         self.workers: dict[str, Member] = {}
         self.block_sizes: set[int] = set()
+        self.namings: set[tuple[str, int]] = set()  # what workers hash, and by how many tokens
         self.draining = self.closed = False
         self._membership = membership
         self._waiting_for_all = wait_for_all
@@ -124,8 +126,9 @@ class Pools:
             return "none yet: no worker is ready"
         if len({beat.fingerprint for beat in beats}) > 1:
             return (
-                "none: workers differ in weights, --dtype or --block-size, so answers depend on "
-                "the worker; only equal workers pair, or take over each other's streams"
+                "none: workers differ in weights, --dtype or --block-size, or in a --diffusion "
+                "flag, so answers depend on the worker; only equal workers pair, or take over each "
+                "other's streams"
             )
         if beats[0].arithmetic and len({beat.arithmetic for beat in beats}) == 1:
             return (
@@ -146,4 +149,8 @@ class Pools:
         self._decoding = bool(lengths) and not self._waiting_for_all
         self._max_length = max(lengths, default=self._max_length)
         self.block_sizes = {worker.beat.block_size for worker in ready}
+        self.namings = {
+            (cache_digest(self.digest, worker.beat.causal_block), worker.beat.block_size)
+            for worker in ready
+        }
         self.changed.set()

@@ -123,7 +123,7 @@ class Scheduler:
         return sum(max(0, len(sequence.tokens) - sequence.computed - 1) for sequence in own)
 
     def _seat(self, sequence: Sequence, hits: list[int]) -> bool:
-        size, length = self.limits.block_size, len(sequence.tokens)
+        size, length = self.limits.block_size, sequence.extent
         whole = len(hits) * size == length
         if whole and sequence.sampling:  # its last token must run, and not in a shared block
             hits.pop()
@@ -138,7 +138,7 @@ class Scheduler:
         self._coming.update(sequence.names[len(hits) :])
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-            self.prompt_tokens += length
+            self.prompt_tokens += len(sequence.tokens)
             self.cached_tokens += sequence.computed
         if sequence.sampling and (whole or sequence.computed >= sequence.fill_end):
             sequence.fill = False  # nothing that it lacks could be handed off
@@ -206,10 +206,14 @@ class Scheduler:
         start = sequence.computed
         sequence.computed += count
         samples = sequence.sampling is not None and sequence.computed >= len(sequence.tokens)
-        sequence.unsampled += samples
+        return self._launch(Chunk(sequence, start, sequence.computed, samples))
+
+    def _launch(self, chunk: Chunk) -> Chunk:
+        sequence = chunk.sequence
+        sequence.unsampled += chunk.samples
         sequence.steps += 1
         sequence.last_turn = next(self._turns)
-        return Chunk(sequence, start, sequence.computed, samples)
+        return chunk
 
     def _release_if_done(self, sequence: Sequence) -> None:
         """A page outlives each step and each fill that names it."""

@@ -43,6 +43,11 @@ class Sequence:
         self.adjusted_end = self.length_limit if always else self.prompt_length + asked.min_tokens
 
     @property
+    def extent(self) -> int:
+        """The positions that need a place in its blocks for it to run."""
+        return len(self.tokens)
+
+    @property
     def streaming(self) -> bool:
         return self.prompt_length < len(self.tokens) <= self.computed + 1
 

@@ -41,10 +41,31 @@ class EngineSettings(Settings):
         1, "Tensor-parallel ranks.", low=1, alias="tensor_parallel_size", per_pool=True
     )
     pp: int = setting(1, "Pipeline stages.", low=1, alias="pipeline_parallel_size", per_pool=True)
+    sp: int = setting(
+        1,
+        "Sequence-parallel slices, each of tp x pp ranks, for a bidirectional diffusion model.",
+        low=1,
+        per_pool=True,
+        decode_only=True,
+    )
     micro_batch_size: int | None = setting(
         None, "Most sequences in one step. By default they are spread over the stages.", low=1
     )
-    block_size: int = setting(16, "Tokens in a KV block.", low=1, high=1024)
+    block_size: int = setting(
+        16,
+        "Tokens in a KV block. The default grows to a multiple of a block-causal model's block.",
+        low=1,
+        high=1024,
+    )
+    diffusion_block_length: int | None = setting(
+        None,
+        "Tokens that a diffusion model settles together. By default 4 for SDAR and otherwise 32.",
+        low=1,
+        high=1024,
+    )
+    diffusion_smoothing: bool = setting(
+        False, "Add the last pass's expected embedding to a diffusion model's masked inputs."
+    )
     kv_blocks: int | None = setting(
         None,
         "Blocks in the KV cache, of which one is reserved. By default, sized from free memory.",
@@ -84,7 +105,7 @@ class EngineSettings(Settings):
 
     @property
     def layout(self) -> Layout:
-        return Layout(self.tp, self.pp)
+        return Layout(self.tp, self.pp, self.sp)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class Rule:
     choices: tuple[str, ...] = ()
     alias: str = ""  # vLLM's name for it
     per_pool: bool = False  # `serve` also takes --prefill-NAME and --decode-NAME
+    decode_only: bool = False  # of those two
     secret: bool = False  # never put on a command line, where any user could read it
 
 

@@ -90,7 +90,10 @@ class DiscoverySettings(Settings):
 @dataclass(frozen=True)
 class MeshSettings(Settings):
     prefill: int | None = setting(
-        None, "Prefill replicas; 0 is colocated. By default 1, or 0 on a single GPU.", low=0
+        None,
+        "Prefill replicas; 0 is colocated. By default 1, or 0 on a single GPU or for a "
+        "bidirectional model.",
+        low=0,
     )
     decode: int = setting(1, "Decode replicas.", low=1)
 

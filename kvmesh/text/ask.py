@@ -1,12 +1,12 @@
 """What a caller asks for, and the checks that turn it into requests for workers."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvmesh.errors import InvalidRequest, UnknownModel, clipped
-from kvmesh.request import Receipt, Request, SamplingParams
+from kvmesh.request import Decoding, Receipt, Request, SamplingParams
 from kvmesh.text import limits
 from kvmesh.text.chat import Chat
 from kvmesh.text.form import Form, Structure, chat_form
@@ -66,6 +66,7 @@ class Ask:
     ignore_eos: bool = False
     echo: bool = False
     structure: Structure | None = None
+    diffusion: Mapping[str, Any] | None = None  # of Decoding; None is unset
     cache_salt: str = ""
 
     @property
@@ -83,6 +84,7 @@ class Ask:
         for given, prompt in zip(self.prompts, prompts, strict=True):
             sampling = self._sampling(model, form, max_length - len(prompt))
             request = Request(id, prompt, sampling, self.cache_salt, vocabulary=vocabulary)
+            request.check_kind(model.diffusion)
             request.check(model.vocab_size, max_length)
             echo = _text_of(model, given, prompt) if self.echo else None
             for number in range(self.n):
@@ -150,6 +152,7 @@ class Ask:
             logit_bias=tuple(self.logit_bias),
             grammar=form.grammar,
             prompt_logprobs=self.echo and self.logprobs is not None,
+            diffusion=None if self.diffusion is None else Decoding.of(self.diffusion),
         )
 
 

@@ -8,11 +8,12 @@ from kvmesh.errors import InvalidRequest, StartupError
 from kvmesh.logs import log
 from kvmesh.request import SamplingParams, check_ids
 from kvmesh.settings import TextSettings
-from kvmesh.shapes import ModelShape
+from kvmesh.shapes import Diffusion, ModelShape
 from kvmesh.text.tokenizer import Tokenizer
 
 # ChatGLM3 ends its turn by starting the next, and its configs do not say so.
 _TURN_ENDS = {"chatglm": ("<|user|>", "<|observation|>")}
+_CANVAS_TOKENS = 256  # every pass of a bidirectional model pays for all of max_tokens
 _DEFAULTS = {
     **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), (int, float)),
     **dict.fromkeys(("top_k", "max_new_tokens"), (int,)),
@@ -27,6 +28,7 @@ class TextModel:
     tokenizer: Tokenizer | None
     defaults: dict[str, Any] = field(default_factory=dict, hash=False)  # of SamplingParams
     settings: TextSettings = field(default_factory=TextSettings)
+    diffusion: Diffusion | None = None
 
     @classmethod
     def load(
@@ -42,7 +44,11 @@ class TextModel:
             eos = eos.union(token for token in ends if token is not None)
         known = frozenset(token for token in eos if 0 <= token < shape.vocab_size)
         defaults = _read_defaults(checkpoint) if settings.generation_config == "auto" else {}
-        return cls(name, shape.vocab_size, known, tokenizer, defaults, settings)
+        if shape.diffusion and defaults.pop("repetition_penalty", 1) != 1:
+            log.warning("the default repetition_penalty does not apply to a diffusion model")
+        if shape.bidirectional:
+            defaults.setdefault("max_tokens", _CANVAS_TOKENS)
+        return cls(name, shape.vocab_size, known, tokenizer, defaults, settings, shape.diffusion)
 
     def token_bytes(self, token: int) -> bytes:
         return self.tokenizer.token_bytes(token) if self.tokenizer else b""

@@ -14,6 +14,8 @@ from torch.distributed import PrefixStore, Store
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.engine import machine
 from kvmesh.engine.budget import Plan, budget
+from kvmesh.engine.diffusion.runner import DiffusionRunner
+from kvmesh.engine.diffusion.slices import Slices
 from kvmesh.engine.runner import Runner
 from kvmesh.engine.warm_up import warm_up_steps
 from kvmesh.errors import StartupError
@@ -81,8 +83,13 @@ def load(setup: Setup, place: Place) -> Loaded:
     shard = settings.layout.shard(shape, place.rank)
     weights = Weights(source, shape, shard, ops)
     place.exchange("downloaded", True)
-    tensor_group, pipeline = _groups(plan, place, ops)
-    runner = Runner(plan, Decoder(shape, shard, weights, ops, tensor_group), blocks, pipeline)
+    tensor_group, pipeline, slices = _groups(plan, place, ops)
+    decoder = Decoder(shape, shard, weights, ops, tensor_group)
+    runner = (
+        DiffusionRunner(plan, decoder, blocks, pipeline, slices)
+        if shape.diffusion
+        else Runner(plan, decoder, blocks, pipeline)
+    )
     checksums = {
         k: v for part in place.exchange("sums", weights.checksums) for k, v in part.items()
     }
@@ -98,7 +105,7 @@ def load(setup: Setup, place: Place) -> Loaded:
         runner.launch(step, lambda layer: None).wait()
     runner.warm_up_transfers()
     described = shape.digest(), sum(checksums.values()) % 2**64, settings.dtype, settings.block_size
-    fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()[:32]
+    fingerprint = hashlib.sha256(repr((*described, shape.diffusion)).encode()).hexdigest()[:32]
     return Loaded(runner, blocks, fingerprint, arithmetic(plan, device, place))
 
 
@@ -139,13 +146,17 @@ def _available(plan: Plan, device: torch.device, local_ranks: int) -> int:
     return machine.free_memory() // local_ranks + psutil.Process().memory_info().rss
 
 
-def _groups(plan: Plan, place: Place, ops: Ops) -> tuple[TensorGroup, Pipeline | None]:
+def _groups(
+    plan: Plan, place: Place, ops: Ops
+) -> tuple[TensorGroup, Pipeline | None, Slices | None]:
     def group(name: str, rank: int, size: int) -> Any:
         store = PrefixStore(name, place.store)
         return new_group(store, rank, size, ops.device, place.host, START_SECONDS)
 
-    tp, pp = plan.settings.tp, plan.settings.pp
-    stage, tp_rank = divmod(place.rank, tp)
-    ranks = group(f"stage{stage}", tp_rank, tp) if tp > 1 else None
-    tensor_group = TensorGroup(ops, ranks, plan.settings.deterministic)
-    return tensor_group, Pipeline(group(f"part{tp_rank}", stage, pp)) if pp > 1 else None
+    tp, pp, sp = plan.settings.tp, plan.settings.pp, plan.settings.sp
+    sp_rank, shard = divmod(place.rank, tp * pp)
+    stage, tp_rank = divmod(shard, tp)
+    ranks = group(f"stage{stage}.{sp_rank}", tp_rank, tp) if tp > 1 else None
+    pipeline = Pipeline(group(f"part{tp_rank}.{sp_rank}", stage, pp)) if pp > 1 else None
+    slices = Slices(ops, group(f"shard{shard}", sp_rank, sp)) if sp > 1 else None
+    return TensorGroup(ops, ranks, plan.settings.deterministic), pipeline, slices

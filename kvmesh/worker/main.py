@@ -54,6 +54,7 @@ def run_worker(
     max_links = 16 if links.max_links is None else links.max_links
     checkpoint = Checkpoint.open(model, hub.revision)
     plan = Plan.make(describe(checkpoint), engine, max_links)
+    plan.check_role(role)
     plan.check_transport(links.transport)
     setup = Setup(
         model,

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from kvmesh.engine.assembly import assemble, limits_of
 from kvmesh.engine.commands import Command, Step
 from kvmesh.engine.loop import Engine, Event, Ranks
-from kvmesh.engine.packing import Packer
 from kvmesh.errors import Failure, StartupError, first_line
 from kvmesh.fill import Counted, Identity, LinkRate
 from kvmesh.logs import log
 from kvmesh.metrics import WorkerMetrics
-from kvmesh.scheduler.scheduler import Limits, Scheduler
 from kvmesh.settings import MeshAccess
 from kvmesh.worker.launch import Followers
 from kvmesh.worker.messages import (
@@ -185,20 +184,8 @@ class Replica:
             plan.shape.vocab_size,
             plan.longest_context(rank.blocks),
         )
-        limits = Limits(
-            rank.blocks,
-            settings.block_size,
-            settings.max_num_seqs,
-            plan.step_tokens,
-            settings.pp,
-            settings.micro_batch_size,
-            look_ahead=settings.device == "cuda" and settings.pp == 1,
-            live_prompt_tokens=plan.live_prompt_tokens,
-            model_digest="" if settings.no_enable_prefix_caching else plan.shape.digest(),
-        )
-        packer = Packer(settings.block_size, plan.graph_sizes)
         ranks = Ranks(settings.layout.ranks, self._send)
-        self.engine = Engine(Scheduler(limits), packer, ranks, self._metrics)
+        self.engine = assemble(plan, limits_of(plan, rank.blocks), ranks, self._metrics)
 
     def _send(self, command: Command) -> None:
         for stream in self._sockets:

@@ -178,6 +178,7 @@ class WorkerService:
             metrics_port=self.metrics_port,
             model_digest=self._digest,
             block_size=settings.block_size,
+            causal_block=setup.plan.shape.causal_block,
             queued_tokens=load.queued_tokens,
             max_running=settings.max_num_seqs,
         )

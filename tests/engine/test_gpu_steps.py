@@ -86,7 +86,7 @@ def test_no_step_holds_a_host_sync(dataless):
 
 
 def test_adjusting_and_scoring_hold_no_host_sync(dataless, monkeypatch):
-    monkeypatch.setattr("kvmesh.engine.runner._download", lambda tensors: tensors)
+    monkeypatch.setattr("kvmesh.engine.runner.download", lambda tensors: tensors)
     step = warm_up_steps(dataless.plan, 512)[0]
     assert all(
         start < end for name, (start, end) in step.adjustments.spans.items() if "tally" not in name

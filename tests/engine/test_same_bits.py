@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 
 @pytest.fixture(autouse=True)
 def _deterministic(monkeypatch):
-    monkeypatch.setattr("tests.support.inline.load_ops", partial(load_ops, deterministic=True))
+    monkeypatch.setattr("tests.support.inline.load_ops", lambda *given: load_ops(*given[:4], True))
 
 
 def answers(start, prompt, neighbours, count, chunk):

@@ -9,14 +9,16 @@ import signal
 import socket
 import time
 from contextlib import suppress
+from functools import partialmethod
 
 import psutil
 
 from kvmesh.cli import main
+from kvmesh.engine.diffusion.runner import DiffusionRunner
 from kvmesh.engine.loop import Engine
 from kvmesh.engine.runner import Runner
 
-add, launch, sticky = Engine.add, Runner.launch, []
+add, sticky = Engine.add, []
 
 
 def faulty_add(self, key, request, *arguments):
@@ -27,7 +29,7 @@ def faulty_add(self, key, request, *arguments):
     add(self, key, request, *arguments)
 
 
-def stuck_in_a_step(self, step, on_kv):
+def stuck_in_a_step(self, launch, step, on_kv):
     time.sleep(sticky.pop() if sticky else float(os.environ.get("STEP_SECONDS", 0)))
     return launch(self, step, on_kv)
 
@@ -40,6 +42,8 @@ def cut_connections(*_):
 
 
 if __name__ == "__main__":
-    Engine.add, Runner.launch = faulty_add, stuck_in_a_step
+    Engine.add = faulty_add
+    for runner in Runner, DiffusionRunner:
+        runner.launch = partialmethod(stuck_in_a_step, runner.launch)
     signal.signal(signal.SIGUSR2, cut_connections)
     main()

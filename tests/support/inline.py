@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 
 from kvmesh.checkpoint import Checkpoint
+from kvmesh.engine.assembly import assemble, limits_of
 from kvmesh.engine.budget import Plan
 from kvmesh.engine.commands import StepDone
-from kvmesh.engine.loop import Engine, Ranks
-from kvmesh.engine.packing import Packer
+from kvmesh.engine.diffusion.runner import DiffusionRunner
+from kvmesh.engine.loop import Ranks
 from kvmesh.engine.runner import Runner
 from kvmesh.engine.warm_up import warm_up_steps
 from kvmesh.kernels import load_ops
@@ -19,7 +20,6 @@ from kvmesh.models.parallel import TensorGroup
 from kvmesh.models.sources import Files
 from kvmesh.models.weights import Weights
 from kvmesh.request import Output, Request, SamplingParams
-from kvmesh.scheduler.scheduler import Limits, Scheduler
 from kvmesh.settings import EngineSettings
 
 
@@ -33,26 +33,28 @@ class Inline:
         self.plan = plan = replace(plan, settings=replace(plan.settings, kernels=kernels))
         settings, shape = plan.settings, plan.shape
         dtype = getattr(torch, settings.dtype)
-        self.ops = ops = load_ops(kernels, torch.device(device), dtype, settings.threads)
+        self.ops = ops = load_ops(
+            kernels, torch.device(device), dtype, settings.threads, settings.deterministic
+        )
         shard = settings.layout.shard(shape, 0)
         weights = Weights(Files(checkpoint), shape, shard, ops)
         self.decoder = Decoder(shape, shard, weights, ops, TensorGroup(ops))
-        self.runner = Runner(plan, self.decoder, settings.kv_blocks)
+        self.runner = (DiffusionRunner if shape.diffusion else Runner)(
+            plan, self.decoder, settings.kv_blocks
+        )
         if device == "cuda":
             for step in warm_up_steps(plan, settings.kv_blocks):
                 self.runner.launch(step, lambda layer: None).wait()
         self.runner.cache.fill_(torch.nan)
-        limits = Limits(
-            settings.kv_blocks,
-            settings.block_size,
-            settings.max_num_seqs,
-            plan.step_tokens,
-            look_ahead=look_ahead,
-            model_digest=shape.digest() if caching else "",
+        limits = replace(
+            limits_of(plan, settings.kv_blocks), look_ahead=look_ahead, live_prompt_tokens=2**31
         )
-        self.scheduler = Scheduler(limits)
-        packer = Packer(settings.block_size, plan.graph_sizes)
-        self.engine = Engine(self.scheduler, packer, Ranks(1, self._launch), WorkerMetrics())
+        limits, self.metrics = (
+            limits if caching else replace(limits, model_digest=""),
+            WorkerMetrics(),
+        )
+        self.engine = assemble(plan, limits, Ranks(1, self._launch), self.metrics)
+        self.scheduler = self.engine._scheduler
         self.steps, self._pending = [], []
 
     def run(self, requests, on_output=lambda output: None):

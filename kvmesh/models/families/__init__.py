@@ -5,10 +5,11 @@ from typing import Any
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import StartupError
 from kvmesh.models.config import Config
-from kvmesh.models.families import glm, gpt, llama, megatron
+from kvmesh.models.families import diffusion, glm, gpt, llama, megatron
 from kvmesh.shapes import ModelShape
 
-FAMILIES = {**llama.FAMILIES, **glm.FAMILIES, **gpt.FAMILIES, **megatron.FAMILIES}  # by model_type
+# By model_type.
+FAMILIES = llama.FAMILIES | glm.FAMILIES | gpt.FAMILIES | megatron.FAMILIES | diffusion.FAMILIES
 
 
 def describe(checkpoint: Checkpoint) -> ModelShape:
@@ -28,6 +29,8 @@ def describe_config(values: dict[str, Any]) -> ModelShape:
             raise StartupError(
                 f"config.json has a {key}, which is not supported; use unquantised weights"
             )
+    if name == "llada" and "LLaDAMoE" in str(values.get("architectures")):
+        name = "lladamoe"  # published under the dense model's type
     family = FAMILIES[name]
     config = Config({**family.defaults, **values}, family.spellings)
     for architecture in config.get("architectures", []):

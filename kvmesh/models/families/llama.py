@@ -52,16 +52,16 @@ def _qwen2(config: Config, shape: ModelShape) -> ModelShape:
     return replace(llama_like(config, shape), windows=windows, qkv_bias=True)
 
 
-def _qwen3(config: Config, shape: ModelShape) -> ModelShape:
+def qwen3(config: Config, shape: ModelShape) -> ModelShape:
     bias = config.flag("attention_bias")
     return replace(_qwen2(config, shape), qkv_bias=bias, attention_bias=bias, head_norms=True)
 
 
-def _qwen3_moe(config: Config, shape: ModelShape) -> ModelShape:
+def qwen3_moe(config: Config, shape: ModelShape) -> ModelShape:
     step, listed = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     dense = tuple(layer for layer in range(shape.layers) if layer in listed or (layer + 1) % step)
     mixture = _mixture(config, config.count("moe_intermediate_size"), config.flag("norm_topk_prob"))
-    return replace(_qwen3(config, shape), mixture=replace(mixture, dense_layers=dense))
+    return replace(qwen3(config, shape), mixture=replace(mixture, dense_layers=dense))
 
 
 def _mixture(config: Config, size: int, renormalise: bool) -> Mixture:
@@ -137,11 +137,11 @@ FAMILIES = {
     ),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2, WEIGHTS, _QWEN | {"num_key_value_heads": 32}),
     "qwen3": Family(
-        "Qwen3ForCausalLM", _qwen3, WEIGHTS, _QWEN | {"num_key_value_heads": 32, "head_dim": 128}
+        "Qwen3ForCausalLM", qwen3, WEIGHTS, _QWEN | {"num_key_value_heads": 32, "head_dim": 128}
     ),
     "qwen3_moe": Family(
         "Qwen3MoeForCausalLM",
-        _qwen3_moe,
+        qwen3_moe,
         WEIGHTS,
         _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
         _EXPERTS,

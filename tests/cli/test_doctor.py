@@ -34,4 +34,5 @@ def test_a_wrong_kernel_and_a_broken_one_are_both_named(monkeypatch):
     monkeypatch.setattr(ops, "attend", lambda *args: 1.001 * attend(*args))
     monkeypatch.setattr(ops, "embed", None)
     failed = [name for name, passed, _ in check_kernels(ops) if not passed]
-    assert failed == ["embed", "attention", "attention in a window", "attention with ALiBi"]
+    kinds = "", " in a window", " with ALiBi", " in blocks"
+    assert failed == ["embed", *(f"attention{kind}" for kind in kinds)]

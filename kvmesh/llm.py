@@ -59,6 +59,7 @@ class LLM:
     ) -> None:
         import torch
 
+        settings.setdefault("max_local_prefill_tokens", 2**31 - 1)  # no one watches a stream
         hub, text, engine = _grouped(
             settings | {"tp": tp, "pp": pp, "micro_batch_size": micro_batch_size}
         )

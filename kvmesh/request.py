@@ -1,13 +1,16 @@
 """A request as a worker sees it, and what comes back: token ids only."""
 
 import math
+import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from kvmesh.errors import InvalidRequest, clipped
 from kvmesh.shapes import Diffusion
 
+GREEDY_BELOW = 1e-5  # lower temperatures would overflow the logits
 MAX_TOP_LOGPROBS = 20
 MAX_BIASES = 4096  # and stop tokens under min_tokens: each is an input of every step
 # Prompt tokens times one more than their alternatives. At 18 bytes each, they fit in a message.
@@ -88,6 +91,13 @@ class SamplingParams:
             raise InvalidRequest(f"logit_bias takes at most {MAX_BIASES} ids", "logit_bias")
         if len(dict(self.logit_bias)) < len(self.logit_bias):
             raise InvalidRequest("logit_bias names an id twice; name each once", "logit_bias")
+
+    @cached_property
+    def packed(self) -> bytes:
+        """What the sampling kernels take, made once rather than for each step."""
+        temperature = min(self.temperature, 1e30) * (self.temperature >= GREEDY_BELOW)
+        filters = temperature, max(self.top_k, 0), max(self.top_p, 1e-30), self.min_p
+        return struct.pack("=fiffq", *filters, self.seed)
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,9 @@ class Job:
         if self.lease and not self.filled.is_set():
             self.lease.cancel()
 
-    def note_stage(self, stage: int) -> None:
+    def note_stage(self, stage: int, when: float = 0) -> None:
         for passed in range(stage + 1):
-            self._reached.setdefault(passed, time.monotonic())
+            self._reached.setdefault(passed, when or time.monotonic())
 
     def note_filled(self) -> None:
         now = time.monotonic()

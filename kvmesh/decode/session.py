@@ -89,7 +89,7 @@ class Session:
             job.note_filled()
             self._metrics.handoff_seconds.observe(job.end_handoff())
         elif isinstance(event, Admitted):
-            job.note_stage(worker_pb2.STAGE_COMPUTING)
+            job.note_stage(worker_pb2.STAGE_COMPUTING, event.when)
 
     def _on_output(self, number: int, job: Job, output: Output) -> None:
         if output.error:

@@ -43,6 +43,7 @@ class Admitted(NamedTuple):
     """A request with no hand-off has its blocks."""
 
     key: int
+    when: float
 
 
 class Computed(NamedTuple):
@@ -147,7 +148,7 @@ class Engine:
             if sequence.fill:
                 self._begin_fill(sequence)
             else:
-                self._events.append(Admitted(sequence.key))
+                self._events.append(Admitted(sequence.key, time.monotonic()))
         scheduler, chunks = self._scheduler, []
         preemptions = scheduler.preemptions
         if self._inbox.empty() and len(self._steps) < scheduler.limits.steps_in_flight:
@@ -181,7 +182,7 @@ class Engine:
             len(scheduler.waiting),
             pages.used,
             pages.cached,
-            scheduler.queued_tokens() + sum(chunk.end - chunk.start - 1 for chunk in chunks),
+            scheduler.queued_tokens() + sum([end - start - 1 for _, start, end, _ in chunks]),
             scheduler.prompt_tokens,
             scheduler.cached_tokens,
         )
@@ -260,7 +261,8 @@ class Engine:
         prompt_tokens = generated = 0
         for chunk in flight.chunks:
             sequence = chunk.sequence
-            prompt_tokens += max(0, min(chunk.end, sequence.prompt_length) - chunk.start)
+            if chunk.start < sequence.prompt_length:
+                prompt_tokens += min(chunk.end, sequence.prompt_length) - chunk.start
             token = next(tokens) if chunk.samples else None
             if sequence.sampling is None and chunk.end == sequence.fill_end:
                 self._events.append(Computed(sequence.key))

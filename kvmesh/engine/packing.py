@@ -13,7 +13,8 @@ from kvmesh.engine.commands import Step, StepShape
 from kvmesh.request import SamplingParams
 from kvmesh.scheduler.sequence import Chunk, Sequence
 
-GREEDY_BELOW = 1e-5  # lower temperatures would overflow the logits
+_FILTERS = "temperature", "top_k", "top_p", "min_p"
+_PACKED = np.dtype([*((name, np.int32) for name in _FILTERS), ("seed", np.uint64)])
 _GREEDY = SamplingParams(max_tokens=1, temperature=0)
 
 
@@ -58,7 +59,7 @@ class Packer:
         tokens: list[int] = []
         for sequence, start, end, _ in chunks:
             tokens += sequence.tokens[start:end] or [-1 - self._sampled[sequence.key]]
-        sampled = (sequence.key for sequence in itertools.compress(sequences, samples))
+        sampled = [sequence.key for sequence in itertools.compress(sequences, samples)]
         self._sampled = dict(zip(sampled, itertools.count()))
         tables = [sequence.blocks.tobytes() for sequence in sequences]
 
@@ -76,7 +77,7 @@ class Packer:
         counts = lengths - np.array(firsts)
         inputs = {"tokens": tokens, **self._locate(counts, lengths, tables)}
         inputs["sample_rows"] = inputs["starts"][1:][samples_mask] - 1
-        top_rows = tuple(row for row, params in enumerate(sampling) if params.top_logprobs)
+        top_rows = tuple([row for row, params in enumerate(sampling) if params.top_logprobs])
         adjusted = [c for c in chunks if c.end < c.sequence.adjusted_end and c.samples]
         for chunk in adjusted:  # it is sampled again, so the cheapest way will do here
             sampling[self._sampled[chunk.sequence.key]] = _GREEDY
@@ -136,7 +137,7 @@ class Packer:
 
     def _locate(self, counts: np.ndarray, lengths: np.ndarray, tables: list[bytes]) -> dict:
         starts = np.concatenate([[0], counts.cumsum()])
-        sizes = np.array([len(table) for table in tables]) // 4
+        sizes = np.fromiter(map(len, tables), np.int64) // 4
         table_starts = sizes.cumsum() - sizes
         blocks = np.frombuffer(b"".join(tables), np.int32)
         positions = np.arange(starts[-1]) + (lengths - starts[1:]).repeat(counts)
@@ -167,7 +168,7 @@ def _scoring(chunks: list[Chunk], starts: np.ndarray) -> Arrays | None:
 
 
 def _words(values: Items[int] | np.ndarray) -> list[np.ndarray]:
-    return [np.asarray(values, np.int32)]
+    return [np.ascontiguousarray(values, np.int32)]
 
 
 def _penalties(params: SamplingParams) -> tuple[float, float, float]:
@@ -177,17 +178,8 @@ def _penalties(params: SamplingParams) -> tuple[float, float, float]:
 
 def sampling_inputs(sampling: list[SamplingParams], positions: np.ndarray) -> dict:
     """With [requests, samples] positions, each request has that many samples."""
-
-    def bits(values: list[float]) -> np.ndarray:
-        return np.minimum(values, 1e30).astype(np.float32).view(np.int32)
-
-    seeds = np.array([params.seed for params in sampling], np.int64).view(np.uint64)
-    inputs = {
-        "temperature": bits([p.temperature * (p.temperature >= GREEDY_BELOW) for p in sampling]),
-        "top_k": np.maximum([params.top_k for params in sampling], 0),
-        "top_p": bits([max(params.top_p, 1e-30) for params in sampling]),
-        "min_p": bits([params.min_p for params in sampling]),
-    }
+    rows = np.frombuffer(b"".join([params.packed for params in sampling]), _PACKED)
+    inputs, seeds = {name: rows[name] for name in _FILTERS}, rows["seed"]
     if positions.ndim > 1:
         inputs = {name: values.repeat(positions.shape[1]) for name, values in inputs.items()}
         seeds = seeds[:, None]

@@ -119,8 +119,8 @@ class Scheduler:
 
     def queued_tokens(self) -> int:
         """Those that remain to be computed here, other than one for each live stream."""
-        own = (s for s in (*self.running.values(), *self.waiting) if not (s.fill and s.sampling))
-        return sum(max(0, len(sequence.tokens) - sequence.computed - 1) for sequence in own)
+        behind = (s for s in (*self.running.values(), *self.waiting) if len(s.tokens) > s.computed)
+        return sum(len(s.tokens) - s.computed - 1 for s in behind if not (s.fill and s.sampling))
 
     def _seat(self, sequence: Sequence, hits: list[int]) -> bool:
         size, length = self.limits.block_size, sequence.extent

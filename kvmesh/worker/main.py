@@ -1,6 +1,7 @@
 """A worker's process. It answers health checks while it loads."""
 
 import asyncio
+import gc
 import secrets
 from collections.abc import Callable
 
@@ -93,6 +94,7 @@ async def _serve(
 
     def become_ready() -> None:
         assert replica
+        gc.freeze()  # or each full collection pauses a step to walk all that was imported
         service.become_ready(replica)
         url = f"http://{join_address(dialable(host), service.metrics_port)}/metrics"
         log.info("%s is ready on %s; metrics at %s", setup.worker_id, join_address(host, port), url)

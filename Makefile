@@ -2,6 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
+# More jobs than CI has cores, since the tests of processes spend much of their time waiting.
+JOBS ?= 3
+PYTEST = $(BIN)/pytest -n $(JOBS) --dist loadfile
 # Where .ci/run puts helm, Prometheus and the other programs that some tests need.
 export PATH := $(PATH):$(CURDIR)/.tools/bin
 # Stubs refuse a runtime older than their generator, so this is the oldest grpcio supported.
@@ -9,16 +12,20 @@ STUB_TOOLS := grpcio-tools==1.71.0
 PROTOC = .stubgen/bin/python -m grpc_tools.protoc -Iprotos protos/kvmesh/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: run test test-quick lint stubs stubs-check dashboards gpu-check gpu-bench gpu-wheels
+.PHONY: run compile test test-quick lint stubs stubs-check dashboards gpu-check gpu-bench gpu-wheels
 
 run: .venv/installed
 	exec $(BIN)/kvmesh serve $(MODEL) --sample-prompt "What is the capital of France?"
 
-test: .venv/installed-dev
-	$(BIN)/pytest
+test: compile
+	$(PYTEST)
 
-test-quick: .venv/installed-dev
-	$(BIN)/pytest -m "not slow"
+test-quick: compile
+	$(PYTEST) -m "not slow"
+
+# Once, or each test process would compile the CPU kernels for itself.
+compile: .venv/installed-dev
+	$(BIN)/python -c "from kvmesh.kernels.cpu.tape import *; play_alone(assemble([(LINEAR, 0)]))"
 
 lint: .venv/installed-dev stubs-check
 	$(BIN)/ruff check .

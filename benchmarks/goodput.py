@@ -26,7 +26,8 @@ from tests.support.processes import serve
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = {"tight": Targets(1500, 35), "loose": Targets(1500, 80)}
 FLEETS = [Fleet(Pool(1), Pool(1), 32), *(Fleet(Pool(0), Pool(2), chunk) for chunk in (16, 32, 128))]
-REQUESTS, SCALE, RATES = 64, 0.1, (2, 2.8, 4, 5.6)
+REQUESTS, RATES = 56, (1.5, 2.2, 3.3, 5)
+SCALES = {"input_scale": 0.125, "output_scale": 0.25}
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def draw(sweeps, file):
         plots.draw_attainment(axes, series, f"Share met, TPOT target {targets.tpot_ms:g} ms")
     plots.draw_latency(ttft, series, "ttft_ms", targets.ttft_ms)
     plots.draw_latency(tpot, series, "tpot_ms")
-    plots.save(canvas, file, f"{MODEL} on two cores, Azure's lengths x {SCALE:g}")
+    plots.save(canvas, file, f"{MODEL} on two cores, Azure's conversations, scaled")
 
 
 def main():
@@ -117,8 +118,8 @@ def main():
     parser.add_argument("--plot", default="docs/goodput.png")
     parser.add_argument("--save", type=Path, help="keep the runs for benchmarks.planner_check")
     arguments = parser.parse_args()
-    settings = LoadSettings(arguments.trace, input_scale=SCALE, output_scale=SCALE)
-    load = make_load(settings, 0)[:REQUESTS]
+    settings = LoadSettings(arguments.trace, requests=REQUESTS, **SCALES)
+    load = make_load(settings, REQUESTS)
     sweeps = [sweep("Azure", load, fleet, sorted(arguments.rates)) for fleet in FLEETS]
     if arguments.save:
         arguments.save.write_bytes(msgspec.json.encode(sweeps))

@@ -9,6 +9,7 @@ import subprocess
 import tempfile
 import time
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -88,22 +89,28 @@ def speed(trace):
 
 
 def distserve(trace):
-    lengths = [(a.input, a.output) for a in read_trace(trace) if a.input + a.output <= 2048][:1000]
+    lengths = [(a.input, a.output) for a in read_trace(trace) if a.input + a.output <= 2048][:500]
     print("mean lengths:", *(round(mean(column)) for column in zip(*lengths, strict=True)))
     nvlink = Roofline(GPUS["a100"], link_gbps=2400)  # the paper keeps each hand-off inside a node
+    roomy = replace(nvlink, gpu=replace(nvlink.gpu, memory_gib=1000))  # to see what memory explains
     for model, (targets, alone, prefill, decode) in DISTSERVE.items():
         split = Fleet(prefill, decode, 512, RouterSettings(remote_prefill_min_tokens=0))
-        fleets = split, Fleet(Pool(0), alone, 4096), Fleet(Pool(0), alone, 512)
-        for result in goodput(study(model, poisson(lengths), targets, nvlink), *fleets):
-            each = result.goodput / result.fleet.gpus
-            print(f"{model}: {each:.3f}/s a GPU, {result.fleet} ({result.limit})", flush=True)
+        for hardware in nvlink, roomy:
+            own = study(model, poisson(lengths), targets, hardware)
+            for result in goodput(own, split, Fleet(Pool(0), alone, 4096)):
+                print(
+                    f"{model}, {hardware.gpu.memory_gib} GiB, {result.fleet}: "
+                    f"{result.goodput / result.fleet.gpus:.3f}/s a GPU; {result.limit}; "
+                    f"TPOT p90 {result.point.tpot_ms.p90:.0f} ms",
+                    flush=True,
+                )
 
 
 def llm_d(_):
     for lengths in (200, 200), (10_000, 1000):
         own = study(
             "Llama-3.1-70B",
-            poisson([lengths] * (3000 if lengths[0] < 1000 else 400)),
+            poisson([lengths] * (2000 if lengths[0] < 1000 else 400)),
             Targets(2000, 25),
         )
         with on_all_cores(own) as run:

@@ -22,7 +22,7 @@ def read_json(file: str, kind: type[T], writer: str) -> T:
     try:
         fields = msgspec.json.decode(Path(file).read_text("utf-8-sig"), type=dict)
         if (version := fields.get("format_version")) != VERSION:
-            raise ValueError(f"its format_version is {version}, not {VERSION}")
+            raise ValueError(f"its format_version is {version!r}, not {VERSION}")
         return msgspec.convert(fields, kind)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from statistics import mean, median
 
@@ -14,41 +15,32 @@ from kvmesh.planning.roofline import GPUS, Roofline
 from kvmesh.planning.scores import Outcome
 from kvmesh.planning.trace import Arrival
 
-_REPEATS = 3
+_PASSES = 3
 _STEPS = 12  # that are timed in each batch
 _STREAMS = 4  # beside which attention and crowding are timed
 
 
 def measure_steps(generator: Generator, model: str, plan: Plan, blocks: int) -> Profile:
     """On one colocated replica that takes whole chunks beside live streams."""
-    size, on_gpu = plan.settings.block_size, plan.settings.device == "cuda"
-    room = min(plan.longest_context(blocks), blocks * size // (_STREAMS + 1)) - 4 * _STEPS
-    longest = min(room, 2 * plan.step_tokens)
-    if longest < 64 or plan.step_sequences < _STREAMS:
-        raise StartupError("these limits leave too little to measure; raise or drop them")
-    batches = _doublings(min(plan.step_sequences, blocks * size // 128, 256 if on_gpu else 64))
-    singles = {batch: _gap(generator, batch, 1) for batch in batches}
-    context = max(0, _gap(generator, _STREAMS, longest) - singles[_STREAMS]) / _STREAMS / longest
-    first = {
-        rows: _ttft(generator, rows) for rows in _doublings(min(plan.step_tokens, longest // 2))
-    }
-    request = max(0, first[1] - singles[1])
+    batches, longest = _sizes(plan, blocks)
+    chunks = _doublings(longest // 2)
+    chunk = chunks[-1]
+    gaps = _medians(partial(_gap, generator), [*((n, 1) for n in batches), (_STREAMS, longest)])
+    first = _medians(partial(_ttft, generator), [(rows,) for rows in (*chunks, 2 * chunk)])
+    single = gaps[1, 1]
+    context = max(0, gaps[_STREAMS, longest] - gaps[_STREAMS, 1]) / _STREAMS / longest
+    request = max(0, first[1,] - single)
     # A second chunk does what the first did, and attends to it as well.
-    chunk = max(first)
-    chunks = -(-2 * chunk // plan.step_tokens)
-    alone = 2 * first[chunk] - request - (2 - chunks) * singles[1]
-    pair = max(0, _ttft(generator, 2 * chunk) - alone) / chunk**2
-    pair = min(pair, first[chunk] / chunk**2)  # however noisy, attention is not over half
+    twice = 2 * first[chunk,] - request - (2 * chunk <= plan.step_tokens) * single
+    pair = min(max(0, first[2 * chunk,] - twice), first[chunk,]) / chunk**2
     return Profile(
         model=model,
         dimensions=dimensions(plan.shape),
         settings=plan.settings,
         step_tokens=plan.step_tokens,
         kv_blocks=blocks,
-        singles=[(n, max(t / 2, t - n * _STEPS * context)) for n, t in singles.items()],
-        prompts=[
-            (n, max(singles[1] / 2, t - request - pair * n * n / 2)) for n, t in first.items()
-        ],
+        singles=[(n, max(single / 2, gaps[n, 1] - n * _STEPS * context)) for n in batches],
+        prompts=[(n, max(single / 2, first[n,] - request - pair * n * n / 2)) for n in chunks],
         context_seconds=context,
         pair_seconds=pair,
         delays=replace(Roofline(GPUS["h100"]).delays, request=request),
@@ -59,22 +51,40 @@ def measure_steps(generator: Generator, model: str, plan: Plan, blocks: int) -> 
 def measure_handoff(generator: Generator, profile: Profile, rate: Callable[[], float]) -> Profile:
     """On one prefill and one decode replica that always hand off. `rate` reads their link's."""
     single, request = interpolate(profile.singles, 1), profile.delays.request
-    short, long = 16, profile.prompts[-2][0]
-    handoff = _ttft(generator, short + 1) - request - interpolate(profile.prompts, short) - single
-    prompt_alone, gap_alone = _ttft(generator, long), _gap(generator, _STREAMS, 1)
-    steps = min(int(1.5 * prompt_alone / gap_alone) + 2 * _STEPS, profile.prompts[-1][0])
-    prompts, gaps = [], []
-    for _ in range(_REPEATS):
-        load = [Arrival(0, 1, steps)] * _STREAMS + [Arrival(request + 4 * gap_alone, long, 1)]
-        *streams, prompt = _run(generator, load)
-        prompts.append(prompt.ttft_ms / 1000)
-        during = [
-            b - a for a, b in pairwise(streams[0].times) if prompt.due < b and a < prompt.ended
-        ]
-        gaps.append(mean(during or [gap_alone]))
-    crowding = max(1, median(gaps) / gap_alone), max(1, median(prompts) / prompt_alone)
-    delays = Delays(request, max(0, handoff), rate(), crowding)
+    short = median(_ttft(generator, 17) for _ in range(_PASSES))
+    handoff = max(0, short - request - interpolate(profile.prompts, 16) - single)
+    factors = [_crowding(generator, profile.prompts[-2][0]) for _ in range(2 * _PASSES + 1)]
+    singles, prompts = (max(1, median(column)) for column in zip(*factors, strict=True))
+    delays = Delays(request, handoff, rate(), (singles, prompts))
     return replace(profile, delays=delays, link_measured=True)
+
+
+def _sizes(plan: Plan, blocks: int) -> tuple[list[int], int]:
+    """The batches to time, and the longest prompt."""
+    tokens, on_gpu = blocks * plan.settings.block_size, plan.settings.device == "cuda"
+    room = min(plan.longest_context(blocks), tokens // (_STREAMS + 1)) - 4 * _STEPS
+    longest = min(room, 2 * plan.step_tokens)
+    if longest < 64 or plan.step_sequences < _STREAMS:
+        raise StartupError("these limits leave too little to measure; raise or drop them")
+    return _doublings(min(plan.step_sequences, tokens // 128, 256 if on_gpu else 64)), longest
+
+
+def _medians(time: Callable[..., float], cases: list[tuple[int, ...]]) -> dict[tuple, float]:
+    """In passes over all the cases, so that a slow spell spoils no case's every sample."""
+    passes = [[time(*case) for case in cases] for _ in range(_PASSES)]
+    return dict(zip(cases, map(median, zip(*passes, strict=True)), strict=True))
+
+
+def _crowding(generator: Generator, length: int) -> tuple[float, float]:
+    """How much streams on one worker and a prompt on the other slow each other."""
+    prompt_alone, gap_alone = _ttft(generator, length), _gap(generator, _STREAMS, 1)
+    steps = min(int(1.5 * prompt_alone / gap_alone) + _STEPS, 2 * length)
+    load = [Arrival(0, 1, steps)] * _STREAMS + [Arrival(4 * gap_alone, length, 1)]
+    *streams, prompt = _run(generator, load)
+    gaps = [b - a for a, b in pairwise(streams[0].times) if prompt.due < b and a < prompt.ended]
+    gap = mean(gaps or [gap_alone])
+    waited = 1.5 * gap - gap_alone  # for its last token's turn, which the simulation has itself
+    return gap / gap_alone, (prompt.ttft_ms / 1000 - waited) / prompt_alone
 
 
 def _doublings(most: int) -> list[int]:
@@ -92,7 +102,7 @@ def _run(
 
 
 def _ttft(generator: Generator, length: int) -> float:
-    repeats = _REPEATS if length > 128 else 2 * _REPEATS + 1
+    repeats = 1 if length > 64 else 3
     return median(o.ttft_ms for o in _run(generator, [Arrival(0, length, 1)] * repeats, 1)) / 1000
 
 
@@ -103,5 +113,5 @@ def _gap(generator: Generator, batch: int, length: int) -> float:
         begun, ended = max(o.times[1] for o in outcomes), min(o.times[-1] for o in outcomes)
         gaps = [b - a for o in outcomes for a, b in pairwise(o.times) if begun <= a and b <= ended]
         if len(gaps) >= batch * _STEPS // 2:
-            return median(gaps)
+            return mean(gaps)
     raise Failure(f"{batch} streams did not run together; profile on a quiet machine")

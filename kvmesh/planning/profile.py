@@ -31,6 +31,8 @@ class Profile:
     link_measured: bool
 
     def __post_init__(self) -> None:
+        if "auto" in (self.settings.device, self.settings.dtype):
+            raise ValueError("its settings lack the device or the dtype")
         for curve in self.singles, self.prompts:
             if len(curve) < 2 or [rows for rows, _ in curve] != sorted(dict(curve)):
                 raise ValueError("a curve needs two or more points, by rising rows")

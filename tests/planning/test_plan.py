@@ -114,6 +114,7 @@ def test_mistakes_get_one_line_with_the_cure(folder, monkeypatch):
         "raise --requests": {"gpu": "h100", "load": LoadSettings("", 9, 9, requests=1)},
         "format_version is 7": {"profile": profile("new", format_version=7)},
         "is of 8B": {"profile": profile("other", dimensions=[1])},
+        "lack the device": {"profile": profile("bare", settings={})},
         "rising rows": {"profile": profile("short", singles=[[1, 0.1]])},
         "must be positive": {"profile": profile("negative", pair_seconds=-1)},
         "one for each TP": {"profile": f"{profile('same')},{profile('same')}"},

@@ -24,7 +24,7 @@ from kvmesh.planning.table import figure, table
 from kvmesh.shapes import Layout
 from tests.support.processes import KVMESH
 
-LOAD, RATES = poisson([(200, 40)] * 40, seed=1), (1.2, 1.8, 2.7)
+LOAD, RATES = poisson([(100, 20)] * 30, seed=1), (1.5, 2.25, 3.4)
 TOLERANCE, TIE = 0.2, 1.1
 
 

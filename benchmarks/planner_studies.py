@@ -10,6 +10,7 @@ import tempfile
 import time
 import tracemalloc
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
@@ -107,14 +108,14 @@ def distserve(trace):
 
 
 def llm_d(_):
-    for lengths in (200, 200), (10_000, 1000):
+    for tpot, lengths in product((50, 25), ((200, 200), (10_000, 1000))):
         own = study(
             "Llama-3.1-70B",
             poisson([lengths] * (2000 if lengths[0] < 1000 else 400)),
-            Targets(2000, 25),
+            Targets(2000, tpot),
         )
         with on_all_cores(own) as run:
-            print(lengths, describe(own, rank(own, 16, run)), "", sep="\n", flush=True)
+            print(f"{lengths} at {tpot} ms", describe(own, rank(own, 16, run)), "", sep="\n", flush=True)
 
 
 def mooncake(trace):

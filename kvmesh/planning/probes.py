@@ -25,10 +25,10 @@ def measure_steps(generator: Generator, model: str, plan: Plan, blocks: int) -> 
     batches, longest = _sizes(plan, blocks)
     chunks = _doublings(longest // 2)
     chunk = chunks[-1]
-    gaps = _medians(partial(_gap, generator), [*((n, 1) for n in batches), (_STREAMS, longest)])
+    gaps = _medians(partial(_gap, generator), [*((n, 1) for n in batches), (_STREAMS, chunk)])
     first = _medians(partial(_ttft, generator), [(rows,) for rows in (*chunks, 2 * chunk)])
     single = gaps[1, 1]
-    context = max(0, gaps[_STREAMS, longest] - gaps[_STREAMS, 1]) / _STREAMS / longest
+    context = max(0, gaps[_STREAMS, chunk] - gaps[_STREAMS, 1]) / _STREAMS / chunk
     request = max(0, first[1,] - single)
     # A second chunk does what the first did, and attends to it as well.
     twice = 2 * first[chunk,] - request - (2 * chunk <= plan.step_tokens) * single
@@ -53,7 +53,7 @@ def measure_handoff(generator: Generator, profile: Profile, rate: Callable[[], f
     single, request = interpolate(profile.singles, 1), profile.delays.request
     short = median(_ttft(generator, 17) for _ in range(_PASSES))
     handoff = max(0, short - request - interpolate(profile.prompts, 16) - single)
-    factors = [_crowding(generator, profile.prompts[-2][0]) for _ in range(2 * _PASSES + 1)]
+    factors = [_crowding(generator, profile.prompts[-2][0]) for _ in range(_PASSES + 2)]
     singles, prompts = (max(1, median(column)) for column in zip(*factors, strict=True))
     delays = Delays(request, handoff, rate(), (singles, prompts))
     return replace(profile, delays=delays, link_measured=True)
@@ -66,7 +66,7 @@ def _sizes(plan: Plan, blocks: int) -> tuple[list[int], int]:
     longest = min(room, 2 * plan.step_tokens)
     if longest < 64 or plan.step_sequences < _STREAMS:
         raise StartupError("these limits leave too little to measure; raise or drop them")
-    return _doublings(min(plan.step_sequences, tokens // 128, 256 if on_gpu else 64)), longest
+    return _doublings(min(plan.step_sequences, tokens // 128, 256 if on_gpu else 32)), longest
 
 
 def _medians(time: Callable[..., float], cases: list[tuple[int, ...]]) -> dict[tuple, float]:

@@ -25,7 +25,7 @@ from tests.support.processes import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TARGETS = {"tight": Targets(2000, 50), "loose": Targets(2000, 120)}
-FLEETS = [Fleet(Pool(1), Pool(1), 32), *(Fleet(Pool(0), Pool(2), chunk) for chunk in (16, 32, 128))]
+FLEETS = [Fleet(Pool(1), Pool(1), 32), *(Fleet(Pool(0), Pool(2), chunk) for chunk in (16, 32))]
 REQUESTS, RATES = 48, (1.6, 2.4, 3.6, 5.4)
 SCALES = {"input_scale": 0.0625, "output_scale": 0.2}
 

@@ -106,7 +106,7 @@ def main():
         subprocess.run(
             [*KVMESH, "profile", MODEL, folder / "profile.json", "--device=cpu"], check=True
         )
-        own = [sweep("Poisson", LOAD, fleet, RATES) for fleet in (FLEETS[0], FLEETS[2], FLEETS[3])]
+        own = [sweep("Poisson", LOAD, fleet, RATES) for fleet in FLEETS]
         (folder / "runs.json").write_bytes(msgspec.json.encode(own))
         check(sweeps + own, folder / "profile.json")
 

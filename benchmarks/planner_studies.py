@@ -115,7 +115,13 @@ def llm_d(_):
             Targets(2000, tpot),
         )
         with on_all_cores(own) as run:
-            print(f"{lengths} at {tpot} ms", describe(own, rank(own, 16, run)), "", sep="\n", flush=True)
+            print(
+                f"{lengths} at {tpot} ms",
+                describe(own, rank(own, 16, run)),
+                "",
+                sep="\n",
+                flush=True,
+            )
 
 
 def mooncake(trace):

@@ -10,6 +10,7 @@ from kvmesh.planning.simulation import Study
 from kvmesh.shapes import Layout
 
 _LOCAL_SHARES = [step / 20 for step in range(21)]  # of prompts that decode workers might compute
+_UNEVEN = 0.9  # real micro-batches differ, so stages wait for each other
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,15 @@ class Bounds:
 
         if fleet.colocated:
             rate, limit = decoding(1)
-            return Bound(rate, limit, rate * self._headroom(decode.layout, decode.replicas))
+            guess = rate * self._headroom(decode.layout, decode.replicas) * self._smoothness(fleet)
+            return Bound(rate, limit, guess * _UNEVEN ** (decode.pp > 1))
         rate, limit = self._prefill(prefill.layout)
         rate *= prefill.replicas
         best = max(
             min(decoding(local), (rate / max(1 - local, 1e-9), limit)) for local in _LOCAL_SHARES
         )
         guess = min(decoding(0)[0], rate * self._headroom(prefill.layout, prefill.replicas))
+        guess *= _UNEVEN ** ((prefill.pp > 1) + (decode.pp > 1))
         return Bound(best[0], limit if rate < decoding(0)[0] else best[1], guess)
 
     def _prefill_rate(self, layout: Layout) -> tuple[float, str]:
@@ -106,6 +109,14 @@ class Bounds:
         singles, prompts = arrivals * self._output, arrivals * local
         work = singles * self._context, prompts * self._new, prompts * self._pairs
         return stages * max(replica.timer(singles, *work, singles)) <= cycle
+
+    def _smoothness(self, fleet: Fleet) -> float:
+        """In a burst every step has a whole chunk, which may be too slow for the streams."""
+        pairs = fleet.chunk * self._pairs / self._new
+        step = sum(
+            self._replicas[fleet.decode.layout].timer(1, self._context, fleet.chunk, pairs, 1)
+        )
+        return min(1, self._study.targets.tpot_ms / 1000 / step) ** 0.5
 
     def _headroom(self, layout: Layout, replicas: int) -> float:
         """The share of its capacity at which a queue would leave a long prompt time enough."""

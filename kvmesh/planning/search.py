@@ -22,7 +22,7 @@ from kvmesh.planning.simulation import Simulation, Study
 _PRECISION = 0.03
 _SEEDS = 2  # of each kind, whose goodput is found whatever it is
 _ROUNDS = 20  # of two fleets at once
-_WORK = 16_000_000  # after which no round starts: about a minute of one core
+_WORK = 20_000_000  # after which no round starts: about a minute of one core
 _CURVE = 0.5, 0.75, 0.9, 1, 1.1, 1.25, 1.5  # of a fleet's goodput
 
 Map = Callable[[Callable[..., Any], Iterable[tuple]], list]

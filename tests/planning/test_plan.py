@@ -107,7 +107,11 @@ def test_mistakes_get_one_line_with_the_cure(folder, monkeypatch):
 
     (folder / "large").mkdir()
     (folder / "large/config.json").write_text(json.dumps(CONFIGS["OPT-175B"]))
+    (folder / "sdar").mkdir()
+    sdar = {**CONFIGS["Llama-3.1-8B"], "model_type": "sdar", "mask_token_id": 9}
+    (folder / "sdar/config.json").write_text(json.dumps(sdar))
     for cure, arguments in {
+        r"diffusion model \(sdar\)": {"folder": folder / "sdar", "gpu": "h100"},
         "either --gpu": {},
         "raise --gpus": {"folder": folder / "large", "gpu": "h100", "gpus": 4},
         "--input-scale": {"gpu": "h100", "load": LoadSettings("", 200_000, 1, requests=9)},

@@ -146,3 +146,10 @@ def test_what_fits_follows_a_real_workers_budget(monkeypatch):
     assert H100.fit(LARGE, Layout(4, 2))[0] == real
     assert min(layout.ranks for layout in fitting_replicas(H100, LARGE, 16)) == 4
     assert Layout(2) in fitting_replicas(Roofline(GPUS["h200"]), LARGE, 16)
+
+
+def test_chunks_too_slow_for_the_streams_are_not_the_first_to_be_simulated():
+    study = Study(LARGE, H100, poisson([(1100, 260)] * 9), Targets(2000, 50))
+    replicas = fitting_replicas(H100, LARGE, 16)
+    colocated, bounds = [f for f in fleets(replicas, 16) if f.colocated], Bounds(study, replicas)
+    assert max(colocated, key=lambda fleet: bounds.of(fleet).guess).chunk <= 512

@@ -12,16 +12,19 @@ STUB_TOOLS := grpcio-tools==1.71.0
 PROTOC = .stubgen/bin/python -m grpc_tools.protoc -Iprotos protos/kvmesh/v1/*.proto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1)
 
-.PHONY: run compile test test-quick lint stubs stubs-check dashboards gpu-check gpu-bench gpu-wheels
+.PHONY: run compile test test-all test-quick lint stubs stubs-check dashboards gpu-check gpu-bench gpu-wheels
 
 run: .venv/installed
 	exec $(BIN)/kvmesh serve $(MODEL) --sample-prompt "What is the capital of France?"
 
 test: compile
+	$(PYTEST) -m "not exhaustive"
+
+test-all: compile
 	$(PYTEST)
 
 test-quick: compile
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 # Once, or each test process would compile the CPU kernels for itself.
 compile: .venv/installed-dev

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.support.processes import Worker, route
 from tests.support.tiny import SMOL, prompts
 
-RUNS = 7
+RUNS = 5
 _seeds = itertools.count()
 
 

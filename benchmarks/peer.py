@@ -17,7 +17,7 @@ from kvmesh.engine.machine import cores
 from tests.support.processes import Mesh, Process, serve
 from tests.support.tiny import SMOL
 
-RUNS = 5
+RUNS = 3
 # Each request's start in seconds, prompt tokens and output tokens.
 LOADS = {
     "single": [(0, 32, 128)],

@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 import torch
@@ -9,8 +10,27 @@ torch.set_num_threads(1)  # tests run side by side, where its threads would spin
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
 
+# Costly cases of a kind that `make test` covers with others. `make test-all` runs these too.
+EXHAUSTIVE = [
+    r"each_family_is_handed_off\w+\[(?!mistral|qwen3_moe|opt)",
+    r"on_the_interpreted_gpu_kernels\[(?!mistral|qwen3_moe mixed|gptj|opt post|bloom|chatglm\])",
+    r"a_real_model_gives\w+\[openai",
+    r"any_layout_feeds_any_other\[\(1, 2\)",
+    r"three_heads_of_tp_feed_two_stages",
+    r"outlive_a_killed_peer\[cpu",
+    r"when_one_rank_dies\w+\[0",
+    r"loading_peaks\w+\[(?!mixtral)",
+    r"the_command_writes_a_folder_that_serves_text",
+    r"products_fit\w+\[sm_89",
+    r"test_sampling.py::test_(the_largest|banned|ties)\w+\[gpu-float32",
+    r"a_rehearsal_measures_all",
+]
+
 
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if re.search("|".join(EXHAUSTIVE), item.nodeid):
+            item.add_marker(pytest.mark.exhaustive)
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

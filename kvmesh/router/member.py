@@ -69,6 +69,7 @@ class Member:
             queued_tokens=sum(self._prompts.values()) + self._others_tokens,
             prefill_rate=beat.prefill_rate,
             link_rates=rates,
+            links_full=beat.links_full,
             seats=beat.max_running,
             arithmetic=beat.arithmetic,
             causal_block=beat.causal_block,

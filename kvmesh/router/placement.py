@@ -27,6 +27,7 @@ class Candidate:
     seats: int = 256  # requests that it runs at once
     arithmetic: str = ""  # workers with the same non-empty value compute the same bits
     causal_block: int = 0  # of a block-causal diffusion model
+    links_full: bool = False  # it can receive only from those in `link_rates`
 
     def movable(self, length: int) -> int:
         """How much of a prompt can be handed off: all but its last token, or its whole blocks."""
@@ -109,6 +110,7 @@ def _choose_prefill(
             and worker.fingerprint == fingerprint
             and worker.max_length >= decode.movable(length)
             and worker.load < worker.seats + demand.max_queue
+            and (worker.id in links or not decode.links_full)
         ):
             # It must compute every earlier token that it lacks, however few it sends.
             work = worker.queued_tokens + length - cached.get(worker.address, 0) + worker.recent

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -187,7 +188,10 @@ class WorkerService:
             beat.fingerprint = self._replica.identity.fingerprint
             beat.max_length = self._replica.identity.max_length
             beat.prefill_rate = self._replica.engine.prefill_rate
-            for link in self._replica.links.copy().values():
+            links = self._replica.links.copy().values()
+            by_rank = Counter(link.ranks.partition("-")[2] for link in links)
+            beat.links_full = max(by_rank.values(), default=0) >= setup.plan.links
+            for link in links:
                 rate = link.bytes_per_second / link.token_bytes
                 beat.links.add(source=link.source, transport=link.transport, rate=rate)
         return beat

@@ -12,6 +12,6 @@ SAMPLER = {"_survey", "tally_floors", "_draw", "_choose"}
 @pytest.mark.slow
 @architectures
 def test_the_sampler_builds_for_float32(architecture):
-    found = builds(architecture, "llama-3.1-8b", "float32", *sorted(SAMPLER))
+    found = builds(architecture, "float32", f"llama-3.1-8b:{','.join(sorted(SAMPLER))}")
     assert {build["kernel"] for build in found} == SAMPLER
     assert [build for build in found if build["spilled_bytes"]] == []

@@ -75,6 +75,12 @@ def test_a_slow_link_is_shunned_unless_many_streams_would_wait():
     assert chosen(worker("d", link_rates={"p": 100}, load=20), worker("p")) == "d p"
 
 
+def test_a_worker_with_no_link_to_spare_keeps_to_the_prefill_workers_that_it_has():
+    decode = worker("d", link_rates={"p2": 1e6}, links_full=True)
+    assert chosen(decode, worker("p1"), worker("p2", queued_tokens=9)) == "d p2"
+    assert chosen(decode, worker("p1")) == "d"
+
+
 def test_a_full_queue_takes_no_more():
     def placed(decode_load, prefill_load):
         workers = worker("d", load=decode_load, seats=4), worker("p", load=prefill_load, seats=4)

@@ -60,14 +60,16 @@ async def throughput(http, url):
 async def memory(http, mesh):
     async def client():
         while (number := next(numbers)) <= 10_000:
-            answers.append((await send(http, mesh.url, 8))[0])
+            while not (await send(http, mesh.url, 2))[0]:
+                next(refusals)
+                await asyncio.sleep(1)  # as Retry-After says
             if number % 2000 == 0 and number:
                 sizes = (psutil.Process(p.pid).memory_info().rss for p in mesh.process.family())
                 print(f"after {number}: {', '.join(f'{size / 1e6:.0f}' for size in sizes)} MB")
 
-    numbers, answers = itertools.count(), []
+    numbers, refusals = itertools.count(), itertools.count()
     await asyncio.gather(*(client() for _ in range(5 * 32)))
-    print(f"{sum(answers)} of those were answered, and the rest refused")
+    print(f"all were answered, after {next(refusals)} refusals")
 
 
 async def main():

@@ -50,7 +50,7 @@ def measure(count, **sampling):
 def main():
     penalised = {"frequency_penalty": 0.5}
     for count, sampling in (256, {}), (1024, {}), (2560, {}), (256, penalised):
-        preparing, whole = measure(count, **sampling)
+        preparing, whole = min(measure(count, **sampling) for _ in range(3))
         kind = ", all with a penalty" if sampling else ""
         print(
             f"{count} sequences{kind}: {preparing:.2f} ms to schedule and pack, {whole:.2f} in all"

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from kvmesh.checkpoint import Checkpoint
 from kvmesh.errors import InvalidRequest, StartupError
+from kvmesh.models.families import describe_config
 from kvmesh.request import Token
 from kvmesh.settings import TextSettings
 from kvmesh.text.answer import Answer
@@ -156,7 +157,7 @@ def test_every_eos_id_of_the_generation_config_counts(tmp_path):
     (tmp_path / "config.json").write_text('{"eos_token_id": 2}')
     assert Checkpoint.open(str(tmp_path)).eos_token_ids() == {2}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
-    shape = SimpleNamespace(vocab_size=10, diffusion=None)
+    shape = describe_config({"model_type": "llama", "vocab_size": 10})
     model = TextModel.load(Checkpoint.open(str(tmp_path)), shape, "tiny", TextSettings())
     assert Ask([[1]]).accept(model, 9).choices[0].sampling.stop_token_ids == {7, 9}
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
@@ -175,7 +176,7 @@ def test_every_eos_id_of_the_generation_config_counts(tmp_path):
 )
 def test_the_generation_config_gives_defaults_that_a_request_overrides(tmp_path, config, expected):
     def sampling(mode="auto", **asked):
-        shape = SimpleNamespace(vocab_size=9, diffusion=None)
+        shape = describe_config({"model_type": "llama", "vocab_size": 9})
         text = TextSettings(generation_config=mode)
         model = TextModel.load(Checkpoint.open(str(tmp_path)), shape, "tiny", text)
         got = Ask([[1, 2, 3]], **asked).accept(model, 100).choices[0].sampling

@@ -24,7 +24,7 @@ test-all: compile
 	$(PYTEST)
 
 test-quick: compile
-	$(PYTEST) -m "not slow and not exhaustive"
+	$(PYTEST) -m "not slow and not exhaustive" $(addprefix tests/,engine router scheduler text worker)
 
 # Once, or each test process would compile the CPU kernels for itself.
 compile: .venv/installed-dev

@@ -12,10 +12,10 @@ if not torch.cuda.is_available():
 
 # Costly cases of a kind that `make test` covers with others. `make test-all` runs these too.
 EXHAUSTIVE = [
-    r"each_family_is_handed_off\w+\[(?!mistral|qwen3_moe|opt)",
+    r"each_family_is_handed_off\w+\[(?!qwen3_moe|opt)",
     r"on_the_interpreted_gpu_kernels\[(?!mistral|qwen3_moe mixed|gptj|opt post|bloom|chatglm\])",
     r"a_real_model_gives\w+\[openai",
-    r"any_layout_feeds_any_other\[\(1, 2\)",
+    r"any_layout_feeds_any_other\[(?!\(4, 1\))",
     r"three_heads_of_tp_feed_two_stages",
     r"outlive_a_killed_peer\[cpu",
     r"when_one_rank_dies\w+\[0",
@@ -24,6 +24,10 @@ EXHAUSTIVE = [
     r"products_fit\w+\[sm_89",
     r"test_sampling.py::test_(the_largest|banned|ties)\w+\[gpu-float32",
     r"a_rehearsal_measures_all",
+    r"the_largest_vocabulary\[gpu",
+    r"every_rank_takes_part",
+    r"a_profile_of_real_processes",
+    r"a_revision_is_served_from_an_offline_cache",
 ]
 
 

@@ -5,7 +5,7 @@ from collections import Counter, deque
 
 from kvmesh.planning.workers import Job, Worker
 from kvmesh.router.index import BlockIndex
-from kvmesh.router.placement import Candidate, Demand, Placement, decoders, place
+from kvmesh.router.placement import Candidate, Demand, Placement, decoders, in_turn, place
 from kvmesh.settings import RouterSettings
 
 _HEARTBEAT_SECONDS = 0.25
@@ -37,9 +37,7 @@ class Router:
     def choose(self, now: float, demand: Demand) -> Placement | None:
         workers = self.candidates(now)
         if self._settings.placement == "round-robin":
-            able = decoders(workers, demand)
-            turn = next(self._turns) % max(len(able), 1)
-            workers = able[turn : turn + 1] + [w for w in workers if w.role == "prefill"]
+            workers = in_turn(workers, decoders(workers, demand), next(self._turns))
         return place(workers, demand, self._settings.remote_prefill_min_tokens)
 
     def candidates(self, now: float) -> list[Candidate]:

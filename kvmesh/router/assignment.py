@@ -9,7 +9,7 @@ from kvmesh.blocks import block_names, root_name
 from kvmesh.errors import Unavailable
 from kvmesh.request import Request, SamplingParams
 from kvmesh.router.failover import RETRY_SECONDS, Trail
-from kvmesh.router.placement import Candidate, Demand, Placement, decoders, place
+from kvmesh.router.placement import Candidate, Demand, Placement, decoders, in_turn, place
 from kvmesh.router.pools import Pools
 from kvmesh.settings import RouterSettings
 
@@ -73,5 +73,4 @@ class Assigner:
 
     def _in_turn(self, workers: list[Candidate], demand: Demand) -> list[Candidate]:
         able = decoders(workers, demand) or decoders(workers, replace(demand, max_queue=2**31))
-        turn = next(self._turns) % max(len(able), 1)
-        return able[turn : turn + 1] + [worker for worker in workers if worker.role == "prefill"]
+        return in_turn(workers, able, next(self._turns))

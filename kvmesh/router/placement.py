@@ -77,6 +77,12 @@ def decoders(workers: Sequence[Candidate], demand: Demand) -> list[Candidate]:
     ]
 
 
+def in_turn(workers: Sequence[Candidate], able: list[Candidate], turn: int) -> list[Candidate]:
+    """For round-robin: the one of `able` whose turn it is, and every prefill worker."""
+    turn %= max(len(able), 1)
+    return able[turn : turn + 1] + [worker for worker in workers if worker.role == "prefill"]
+
+
 def _choose_decode(workers: Sequence[Candidate], demand: Demand) -> Candidate | None:
     length, cached = demand.prompt_length, demand.cached
     fitting = decoders(workers, demand)

@@ -11,7 +11,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
@@ -24,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 WHEELS = ROOT / ".wheels"
 # Not under .wheels, which is copied between machines and should stay small.
 SITE = ROOT / "build" / f"gpu-site-{sys.implementation.cache_tag}"
+LOGS = ROOT / "build" / "gpu-logs"
 LIMIT_SECONDS = 450
 REHEARSAL_SECONDS = 1800  # with few cores, the checks take turns
 BENCHMARK_SECONDS = 110
@@ -40,12 +40,11 @@ ASSUMED = (
     "sentencepiece",
 )
 
-PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"
+PYTEST = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", "--durations=3"
 BF16 = "-k=not (-float16 or -float32)"
 # The kernels' tests need over 400 builds, which would take one process most of the time allowed.
-APART = "attention", "latent_attention", "pages", "experts", "sampling", "residual", "gpu_quantized"
+APART = "attention", "latent_attention", "pages", "experts", "sampling", "rows", "gpu_quantized"
 SAME_BITS = "deterministic", "segments"
-DRAFTERS = "tests/generation/speculative/test_model_drafters.py"
 OTHERS = [f"--ignore=tests/kernels/test_{name}.py" for name in (*APART, *SAME_BITS, "compile")]
 # These run side by side, and the benchmark then runs alone.
 CHECKS = {
@@ -61,8 +60,8 @@ CHECKS = {
     ),
     "model families": ("tests/models/test_families.py",),
     "diffusion": ("tests/generation/diffusion",),
-    "speculation": ("tests/generation/speculative", f"--ignore={DRAFTERS}"),
-    "model drafters": (DRAFTERS,),
+    "speculation": ("tests/generation/speculative/test_same_tokens.py",),
+    "model drafters": ("tests/generation/speculative/test_model_drafters.py",),
     "adapters": ("tests/runner/test_adapters.py",),
     "KV in host memory": ("tests/kvcache/test_offload.py",),
     "NCCL hand-off": ("tests/mesh/test_devices.py", "-k", "a_hand_off"),
@@ -140,7 +139,9 @@ def run(name: str, arguments: tuple[str, ...], deadline: float) -> Row:
     began = time.monotonic()
     if began >= deadline:
         return Row(name, "NOT RUN", 0, "the checks before it used up the time")
-    with tempfile.TemporaryFile("w+") as log:
+    LOGS.mkdir(parents=True, exist_ok=True)
+    file = LOGS / (re.sub(r"\W+", "-", name) + ".log")
+    with file.open("w+") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=ROOT,
@@ -164,7 +165,7 @@ def run(name: str, arguments: tuple[str, ...], deadline: float) -> Row:
     totals = re.findall(r"^\d+ .* in [\d.]+s.*", output, re.MULTILINE)
     summary = totals[-1] if totals else output.rpartition("\n")[2]
     if verdict != "passed":
-        print(f"\n----- {name} -----\n{output[-6000:]}", flush=True)
+        print(f"\n----- {name}: the end of {file} -----\n{output[-6000:]}", flush=True)
     elif " skipped" in summary and " passed" not in summary:
         verdict = "skipped"
     return Row(name, verdict, time.monotonic() - began, summary[:110])

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from benchmarks.planner_studies import CONFIGS
+from benchmarks.offline import SHAPES
 from kvmesh.config import machine
 from kvmesh.config.engine import EngineConfig
 from kvmesh.config.offload import check_host_memory, host_blocks, host_bytes
@@ -24,7 +24,7 @@ from tests.support.speculation import always_draft
 SMALL = {"caching": True, "threads": 1, "block_size": 4, "max_num_batched_tokens": 32}
 SAMPLED = {"temperature": 0.9, "seed": 7}
 SLOW = pytest.mark.slow
-MODEL = describe_config(CONFIGS["Llama-3.1-8B"])
+MODEL = describe_config(SHAPES["8b"])
 
 
 def count(inline, name):

@@ -117,12 +117,23 @@ class PrefillChooser:
             seconds = _TPOT_SHARE * target
             if target < math.inf:  # small steps are nearly free, and say little about large ones
                 most = min(most, max(config.fallback_prefill_tokens, 2 * self._times.most_rows))
-            if is_overdue or self._times.seconds(decodes) > target:
+            if is_overdue or self._leaves_no_room(decodes, target, prompts, now):
                 least = config.fallback_prefill_tokens
         elif any(map(self._method.is_streaming, others)):
             most = min(most, config.max_local_prefill_tokens)
         least = max(least, min_chunk)
         return StepBudget(self._times, config, decodes, least, max(most, min_chunk), seconds)
+
+    def _leaves_no_room(
+        self, decodes: Work, target: float, prompts: Collection[Sequence], now: float
+    ) -> bool:
+        """Whether the streams miss their target alone, or could keep it only by stalling prompts.
+
+        Prompts that are late already would then trickle in, and pay for a mixed step every time.
+        """
+        if any(sequence.has_waited(1, now) for sequence in prompts):
+            return self._times.seconds(decodes.with_prompt(0, _LEAST_ROWS)) > _TPOT_SHARE * target
+        return self._times.seconds(decodes) > target
 
     def _most_tokens(self, prompts: Collection[Sequence], decodes: Work, is_overdue: bool) -> int:
         """The most prompt tokens in a step, for the prompts' own sake."""

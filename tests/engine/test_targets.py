@@ -131,6 +131,14 @@ def test_prompts_move_where_the_streams_leave_no_time(streams, ttft, tpot, token
     assert {tokens for _, tokens in machine.steps[:-1]} == {tokens}
 
 
+@pytest.mark.parametrize(("tpot", "on_time", "late"), [(0.037, 3, 32), (0.05, 14, 14)])
+def test_a_late_prompt_stops_trickling_in_beside_streams(tpot, on_time, late):
+    machine = Machine(0.1, tpot)
+    machine.add_streams(20)
+    machine.finish(machine.add(120))
+    assert (machine.steps[0][1], machine.steps[4][1]) == pytest.approx((on_time, late), abs=2)
+
+
 def test_one_long_prompt_is_late_rather_than_all_that_follow_it():
     def late(ttft):
         machine = Machine(ttft)

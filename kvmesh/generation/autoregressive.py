@@ -83,8 +83,8 @@ class Autoregressive(GenerationMethod):
             sample_rows=num_rows.cumsum()[samples, None] - 1,
             noise_positions=ends[samples, None],
             decodes=decodes,
-            longest_chunk=int(num_rows[decodes:].max(initial=0)),
-            use_graph=False,
+            longest_chunk=len(tokens) - decodes,  # a bound, which makes fewer shapes
+            use_graph=True,
         )
         if not self._mixed_graph_sizes:
             return contents

@@ -187,13 +187,19 @@ class ModelRunner:
             return self._replay_padded(step, on_kv)
         if step.has_placeholders:
             self._placeholders.fill(self._inputs.tokens(shape))
-        if step.graph and not self._enforce_eager:
+        if step.graph and self._can_replay(step):
             return self.graph(step.graph)()
         return self.ops.run(partial(self.forward, shape, on_kv, bool(step.prompt_logprobs)))
 
+    def _can_replay(self, step: Step) -> bool:
+        """An unpadded graph announces no KV, and keeps no rows for prompt logprobs."""
+        if self._enforce_eager or self._sp > 1:
+            return False
+        return self._is_padded or not (step.exports or step.prompt_logprobs)
+
     def _ended(self, step: Step, sampled: Tensor | None, on_kv: OnKV) -> EndedStep:
         def run(key: GraphKey, work: Callable[[], None]) -> None:
-            if step.graph and not self._enforce_eager:
+            if step.graph and self._can_replay(step):
                 self.graph(key, work)()
             else:
                 self.ops.run(work)

@@ -1,4 +1,4 @@
-"""Graphs for steps that hold prompt tokens, and async scheduling, on simulated GPUs."""
+"""Graphs for steps that hold prompt tokens, and async scheduling, mostly on simulated GPUs."""
 
 from array import array
 from collections import deque
@@ -156,3 +156,12 @@ def test_async_scheduling_in_a_pipeline_gives_the_same_tokens(
     assert all(warm) != settings.get("enforce_eager", False)
     assert any(step.awaits_masks for step in steps)
     assert {1, settings["pp"]} <= {step.steps_back for step in steps if step.has_placeholders}
+
+
+def test_a_cpu_replays_its_steps_for_other_prompts_of_the_same_shapes(
+    tiny_model, tiny_judge, monkeypatch
+):
+    inline = Inline(tiny_model, max_num_batched_tokens=16, max_local_prefill_tokens=16)
+    inline.check(tiny_judge, tiny.prompts([5, 40, 9]), 6)
+    monkeypatch.setattr(inline.ops, "capture", lambda step: pytest.fail("a step was recorded"))
+    inline.check(tiny_judge, tiny.prompts([5, 40, 9], seed=1), 6)

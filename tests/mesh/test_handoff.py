@@ -31,9 +31,10 @@ def test_a_hand_off_changes_no_bit(mesh, tiny_model):
 
 
 def test_generations_that_outgrow_the_cache_change_no_bit(mesh, tiny_model):
-    prompts = tiny.prompts([590] * 5, seed=2)
+    # The prompts are short, or one answer could end before the last has begun.
+    prompts = tiny.prompts([190] * 8, seed=2)
     before = mesh.metric("decode", "preemptions_total")
-    assert mesh.generate_all(prompts, 200, **SAMPLED) == alone(tiny_model, prompts, 200)
+    assert mesh.generate_all(prompts, 400, **SAMPLED) == alone(tiny_model, prompts, 400)
     assert mesh.metric("decode", "preemptions_total") > before
 
 

@@ -161,15 +161,18 @@ def test_on_a_gpu_under_deterministic(tmp_path, requests, monkeypatch, family):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, kernels are not interpreted")
 def test_on_the_interpreted_kernels_under_deterministic(tmp_path, monkeypatch):
+    from tests.kernels.tensor_cores import modelled_tensor_cores
+
     tiny.save_llama(tmp_path, num_hidden_layers=1)
     settings = {"kernels": "gpu", "deterministic": True, "async_scheduling": True}
     settings |= {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_blocks": 8}
     sampling = SamplingParams(6, seed=2)
     both = [EngineRequest("", prompt, sampling) for prompt in tiny.prompts([3, 4])]
-    wanted = answers(Inline(tmp_path, **settings), both)
-    oracle = Oracle(texts(both, wanted), ERROR_RATES["random"])
-    inline = speculating(monkeypatch, tmp_path, oracle, **settings)
-    assert answers(inline, both) == wanted and inline.engine.load.accepted_tokens
+    with modelled_tensor_cores(has_wgmma=False):
+        wanted = answers(Inline(tmp_path, **settings), both)
+        oracle = Oracle(texts(both, wanted), ERROR_RATES["random"])
+        inline = speculating(monkeypatch, tmp_path, oracle, **settings)
+        assert answers(inline, both) == wanted and inline.engine.load.accepted_tokens
 
 
 @SLOW

@@ -23,7 +23,7 @@ BLOCKS = 350
 def run(model, prefill, placement):
     """The prompt tokens computed, and the busiest decode worker's share against the mean."""
     flags = "--prefill", prefill, "--decode", 4, "--kv-blocks", BLOCKS, "--placement", placement
-    with serve(model, *flags, "--remote-prefill-min-tokens", 32) as mesh:
+    with serve(model, *flags, placing=()) as mesh:
         chats = [prompts([SYSTEM])[0] for _ in range(CHATS)]
 
         def take_turn(chat, question):

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from msgspec import structs
+
 from kvmesh.core.forecast import Forecast
 from kvmesh.router.scheduling.candidate import Candidate, Demand, Placement
 
@@ -29,6 +31,7 @@ _ADAPTER_TOKENS = 320
 _ADAPTER_WAIT_TOKENS = 2**20
 _ADAPTER_SECONDS = 0.1  # that a prompt waits for its adapter to be read
 _SHORTLIST = 32  # workers of a pool whose times are worked out in full
+_LEFT_OUT_SHARE = 0.75  # of its pool's mean of recent placements, below which a worker is left out
 _UNMEASURED = Forecast(token_seconds=0.001)
 
 
@@ -53,7 +56,7 @@ def place(
         return None
     # A worker is measured only by being used, so until then it is taken for the fastest.
     fastest = _fastest(workers)
-    decodes = _shortlist(decodes, demand, fastest)
+    decodes = _with_second_chances(_shortlist(decodes, demand, fastest), demand)
     local, has_room = _best_in_place(decodes, demand, fastest)
     decode = local.worker
     in_place = Placement(decode.address, "", local.wait_seconds, local.prompt_seconds, not has_room)
@@ -65,7 +68,8 @@ def place(
     if remote_prefill_min_tokens and (idle := [w for w in senders if w.busy_until <= demand.now]):
         senders = idle
         must_hand_off = True
-    remote = _best_prefill(_shortlist(senders, demand, fastest), demand, decode, fastest)
+    senders = _with_second_chances(_shortlist(senders, demand, fastest), demand)
+    remote = _best_prefill(senders, demand, decode, fastest)
     if remote is None or (remote.cost > local.cost and not must_hand_off):
         return in_place
     queued = Placement("", remote.worker.address, remote.wait_seconds, remote.prompt_seconds)
@@ -154,6 +158,28 @@ def _fastest(workers: Sequence[Candidate]) -> Forecast:
             fastest = worker.forecast
             least = seconds
     return fastest
+
+
+def _with_second_chances(pool: list[Candidate], demand: Demand) -> list[Candidate]:
+    """The pool, with its fastest worker's speed given to each idle one that is being left out.
+
+    A worker whose first steps happened to be slow would otherwise never be measured again. One
+    that really is slow is tried only with prompts that it would still finish in time.
+    """
+    fastest = _fastest(pool)
+    speed = {"token_seconds": fastest.token_seconds, "pair_seconds": fastest.pair_seconds}
+    few = _LEFT_OUT_SHARE * sum([worker.recent for worker in pool]) / max(len(pool), 1)
+
+    def with_chance(worker: Candidate) -> Candidate:
+        if worker.load or worker.recent >= few:
+            return worker
+        held = demand.cached.get(worker.address, 0)
+        seconds = worker.forecast.prompt_seconds(held, demand.prompt_length)
+        if not 0 < seconds <= demand.deadline - demand.now:
+            return worker
+        return structs.replace(worker, forecast=structs.replace(worker.forecast, **speed))
+
+    return list(map(with_chance, pool))
 
 
 def _may_hand_off(decode: Candidate, demand: Demand, min_tokens: int | None) -> bool:

@@ -147,6 +147,18 @@ def test_a_worker_that_is_not_measured_yet_is_taken_for_the_fastest():
     assert chosen(worker("d", token=0), worker("p", token=0)) == "d p"
 
 
+@pytest.mark.parametrize(("pool", "others"), [("d", []), ("p", [worker("d", token=0.1)])])
+def test_a_worker_that_once_measured_slow_is_tried_again_where_that_is_safe(pool, others):
+    def choose(deadline=5, **fields):
+        slow = worker(f"{pool}-slow", token=0.004, **fields)
+        return chosen(worker(f"{pool}-fast", recent=20), slow, *others, deadline=deadline)
+
+    assert choose(recent=0).endswith("slow")
+    assert choose(recent=15).endswith("fast")  # it has its share
+    assert choose(recent=0, load=1).endswith("fast")  # it is being measured
+    assert choose(recent=0, deadline=3).endswith("fast")  # it may really take 4 s
+
+
 def test_a_worker_with_no_link_to_spare_keeps_to_the_prefill_workers_that_it_has():
     decode = worker("d", link_rates={"p2": 1e6}, links_full=True)
     assert chosen(decode, worker("p1"), worker("p2", load=1, recent=9)) == "d p2"

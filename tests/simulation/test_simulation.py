@@ -21,7 +21,7 @@ def simulate(*arguments, **environment):
     return process.returncode, output
 
 
-@pytest.mark.parametrize("faults", [200, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("faults", [600, pytest.param(2000, marks=pytest.mark.slow)])
 def test_faults_change_no_token_lose_no_block_and_leave_no_request_hanging(faults):
     status, output = simulate("--faults", faults, "--seed", faults)
     assert status == 0, output

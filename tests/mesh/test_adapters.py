@@ -44,6 +44,8 @@ def mesh(tiny_model, folders):
     flags = "--enable-lora", "--lora-modules", *listed, "--max-loras", 1, "--prefill-tp", 2
     flags += "--served-model-name", "tiny", "--kv-blocks", 200, "--router-processes", 2
     with serve(tiny_model, *flags) as mesh:
+        # The channel may have reached the process that has not heard from both workers yet.
+        wait_until(lambda: [w.state for w in mesh.workers()] == [admin_pb2.WORKER_STATE_READY] * 2)
         yield mesh
 
 

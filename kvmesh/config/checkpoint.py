@@ -269,9 +269,8 @@ def _snapshot(
 
     try:
         return download(revision)
-    except LocalEntryNotFoundError as error:
-        cause = error.__cause__
-        if not isinstance(cause, HfHubHTTPError) or cause.response.status_code != 404:
+    except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+        if _http_status(error) != 404:
             raise
     # A mirror's API may name a commit that it does not hold. A file names the one that it does.
     held = Path(hf_hub_download(name, config_file, revision=revision, cache_dir=cache_dir))

@@ -50,7 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, json.dumps(tree).encode())
         elif path.startswith("/api/"):
             files = [{"rfilename": name} for name in hub.files]
-            self._reply(200, json.dumps({"id": "m", "sha": hub.listed, "siblings": files}).encode())
+            commit = COMMIT if COMMIT in path else hub.listed
+            self._reply(200, json.dumps({"id": "m", "sha": commit, "siblings": files}).encode())
         elif name in hub.files:
             if self.command == "GET" and name.endswith(".safetensors"):
                 hub.downloads.append(name)

@@ -118,6 +118,8 @@ def test_a_prompt_with_calls_and_results_has_transformers_ids(name):
     if name.startswith("deepseek"):
         for call, given in zip(messages[1]["tool_calls"], turn.tool_calls, strict=True):
             call["function"]["arguments"] = given.arguments
+    if name == "gpt-oss":
+        messages[1]["thinking"] = turn.reasoning
     tools = [tool.for_template() for tool in TOOLS]
     expected = pretrained.apply_chat_template(messages, tools, add_generation_prompt=True)
     assert (

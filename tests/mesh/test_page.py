@@ -84,8 +84,9 @@ def test_a_chat_is_answered_and_its_timeline_and_its_kv_appear(page, own_mesh):
         reply = own_mesh.http("/v1/chat/completions", {"messages": messages, **fields})[1]
         messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
         assert page.locator(".answer").last.text_content() == messages[-1]["content"]
-    expected = starting_with("accept", "queue", "prefill", "transfer", "decode")
-    expect(stages(page)).to_have_text(expected)
+    # There is no transfer stage if all the KV had arrived when the prefill ended.
+    expected = starting_with("accept", "queue", "prefill", "decode")
+    expect(stages(page).filter(has_not_text="transfer")).to_have_text(expected)
     expect(page.locator("#rows .pill.completed")).to_have_count(4)
     expect(page.locator("#outcomes .headline")).to_have_text("4 completed")
     expect(page.locator("#ttft .note")).to_contain_text("within the target of 2 s")
